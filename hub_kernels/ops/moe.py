@@ -1,0 +1,80 @@
+"""The ops of the `moe` kernel. Each call goes to the build for its tensors' device."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ._dispatch import kernel_for
+
+
+class ClampedGate(NamedTuple):
+    """`swish(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`, with `swish(x) = x * sigmoid(alpha * x)`.
+
+    With `clamp_output`, the first factor is `min(swish(gate), limit)` instead.
+    The kernel's package has a twin; this one can be made before any kernel is loaded.
+    """
+
+    limit: float
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    clamp_output: bool = False
+
+
+def moe_experts(
+    hidden: Tensor,
+    up_proj: Tensor,
+    down_proj: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    activation: str | ClampedGate | Callable[[Tensor], Tensor] = "silu",
+    gated: bool = True,
+    interleaved: bool = False,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Run each token through its chosen experts and sum the results by weight.
+
+    Args:
+        hidden: [T, H].
+        up_proj: [E, 2I, H] with the gate first, or [E, I, H] if not gated. Pass transposed weights as `weight.mT`.
+        down_proj: [E, H, I].
+        top_k_index: [T, k] expert ids. An id outside [0, E) adds nothing and gets no gradient.
+        top_k_weights: [T, k], in any floating-point dtype.
+        activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "identity" or a `ClampedGate`, which are fused; or a
+            function that maps the up-projection's output [rows, 2I] to [rows, I], row by row.
+        gated: whether the activation of the gate columns multiplies the up columns.
+        interleaved: whether gate and up alternate, gate first, instead of filling one half each.
+        up_bias: [E, 2I], or [E, I] if not gated.
+        down_bias: [E, H], added before the weighting.
+
+    Returns:
+        [T, H], in the dtype of `hidden`, or autocast's.
+    """
+    out: Tensor = _kernel("hidden", hidden).moe_experts(
+        hidden,
+        up_proj,
+        down_proj,
+        top_k_index,
+        top_k_weights,
+        activation=activation,
+        gated=gated,
+        interleaved=interleaved,
+        up_bias=up_bias,
+        down_bias=down_bias,
+    )
+    return out
+
+
+def transpose_experts(weight: Tensor) -> Tensor:
+    """A new contiguous tensor with the last two axes swapped, bit for bit: [E, in, out] -> [E, out, in]."""
+    out: Tensor = _kernel("weight", weight).transpose_experts(weight)
+    return out
+
+
+def _kernel(name: str, tensor: Tensor) -> ModuleType:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {name} as a tensor, got {type(tensor).__name__}")
+    return kernel_for("moe", tensor.device)

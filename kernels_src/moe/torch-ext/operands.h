@@ -1,0 +1,111 @@
+// Checked conversions from tensors to the operands of moe.h.
+#pragma once
+
+#include <climits>
+
+#include "moe.h"
+#include "ops.h"
+
+namespace hk::moe::ops {
+
+constexpr int64_t kAny = Call::kAnySize;
+
+// What the addresses and row strides of matrices must be multiples of, in bytes.
+#ifdef CUDA_KERNEL
+constexpr int64_t kByteAlign = 16;
+#else
+constexpr int64_t kByteAlign = 1;
+#endif
+
+inline bool aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % kByteAlign == 0; }
+
+inline void check_width(const Tensor& tensor, int64_t width, const char* name) {
+  const int64_t step = std::max<int64_t>(1, kByteAlign / tensor.element_size());
+  HK_CHECK(width > 0 && width % step == 0,  //
+           "expected the widths of ", name, " to be positive multiples of ", step, ", got ", width);
+}
+
+// A copy is made only if the kernels can't read the tensor in place.
+inline const void* dense_and_aligned(Call& call, const Tensor& tensor) {
+  const void* data = call.dense(tensor);
+  return aligned(data) ? data : call.keep(torch::stable::clone(tensor));
+}
+
+inline Matrix input_matrix(Call& call, const Tensor& tensor, const char* name, Shape shape, ScalarType dtype) {
+  call.check(tensor, name, shape, dtype);
+  check_width(tensor, tensor.size(1), name);
+  return {const_cast<void*>(dense_and_aligned(call, tensor)), tensor.size(0), tensor.size(1), dtype_of(tensor, name)};
+}
+
+inline Matrix output_matrix(const Tensor& tensor) {
+  check_width(tensor, tensor.size(1), "the result");
+  return {tensor.numel() ? tensor.data_ptr() : nullptr, tensor.size(0), tensor.size(1), dtype_of(tensor, "the result")};
+}
+
+inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& bias, const char* name, Shape shape,
+                          ScalarType dtype) {
+  call.check(weight, name, shape, dtype);
+  const auto sizes = weight.sizes(), strides = weight.strides();
+  HK_CHECK(sizes[0] > 0, "expected at least one expert in ", name);
+  check_width(weight, sizes[1], name);
+  check_width(weight, sizes[2], name);
+  Weights weights{weight.data_ptr(), sizes[0], sizes[1], sizes[2], strides[0], strides[1], strides[2], nullptr};
+
+  const auto whole_steps = [&](int64_t stride) { return stride > 0 && stride * weight.element_size() % kByteAlign == 0; };
+  const bool readable = weights.transposed() ? weights.out_stride == 1 && whole_steps(weights.in_stride)
+                                             : whole_steps(weights.out_stride);
+  if (!readable || !whole_steps(weights.expert_stride) || !aligned(weights.data)) {
+    Tensor copy = call.empty({sizes[0], sizes[1], sizes[2]}, dtype);
+    torch::stable::copy_(copy, weight);
+    weights = {call.keep(copy), sizes[0], sizes[1], sizes[2], sizes[1] * sizes[2], sizes[2], 1, nullptr};
+  }
+  if (bias) {
+    call.check(*bias, "the bias", {sizes[0], sizes[1]}, dtype);
+    weights.bias = dense_and_aligned(call, *bias);
+  }
+  return weights;
+}
+
+inline void check_slots(int64_t tokens, int64_t top_k, int64_t experts) {
+  HK_CHECK(tokens > 0 && top_k > 0 && experts > 0, "expected at least one token, choice and expert, got ", tokens, ", ",
+           top_k, " and ", experts);
+  HK_CHECK(max_rows(tokens * top_k, experts) <= INT_MAX / 2,  //
+           "expected fewer than 2^30 routed slots, got ", tokens * top_k, "; split the batch");
+}
+
+inline Choices choices_of(Call& call, const Tensor& top_k_index, int64_t tokens, int64_t experts) {
+  call.check(top_k_index, "top_k_index", {tokens, kAny}, ScalarType::Long);
+  check_slots(top_k_index.size(0), top_k_index.size(1), experts);
+  return {static_cast<const int64_t*>(call.dense(top_k_index)), top_k_index.size(0), top_k_index.size(1)};
+}
+
+inline Scores scores_of(Call& call, const MaybeTensor& scores, Shape shape, ScalarType dtype) {
+  if (!scores) return {nullptr, Dtype::kFloat32};
+  call.check(*scores, "scores", shape, scores->scalar_type() == ScalarType::Float ? ScalarType::Float : dtype);
+  return {call.dense(*scores), dtype_of(*scores, "scores")};
+}
+
+// The three tensors must come from the route op: their values are trusted.
+inline Routing routing_of(Call& call, const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row) {
+  call.check(offsets, "offsets", {kAny}, ScalarType::Int);
+  call.check(slot_row, "slot_row", {kAny, kAny}, ScalarType::Int);
+  const int64_t tokens = slot_row.size(0), top_k = slot_row.size(1), experts = offsets.size(0) - 1;
+  check_slots(tokens, top_k, experts);
+  call.check(row_slot, "row_slot", {max_rows(tokens * top_k, experts)}, ScalarType::Int);
+  const auto data = [&](const Tensor& tensor) { return static_cast<int32_t*>(const_cast<void*>(call.dense(tensor))); };
+  return {data(offsets), data(row_slot), data(slot_row), tokens, top_k, experts};
+}
+
+inline Gate gate_of(int64_t activation, int64_t gating, double alpha, double limit, double up_offset, int64_t width) {
+  HK_CHECK(activation >= 0 && activation <= int(Activation::kClampedOutput), "unknown activation ", activation);
+  HK_CHECK(gating >= 0 && gating <= int(Gating::kInterleaved), "unknown gating ", gating);
+  const Gate gate{Activation(activation), Gating(gating), float(alpha), float(limit), float(up_offset)};
+  if (gate.gating == Gating::kNone) {
+    HK_CHECK(gate.activation < Activation::kClampedInput, "a clamped activation needs a gate");
+  } else {
+    HK_CHECK(width % 2 == 0, "expected an even width for gate and up, got ", width);
+  }
+  return gate;
+}
+
+}  // namespace hk::moe::ops

@@ -1,0 +1,110 @@
+#include "ops.h"
+
+#include "operands.h"
+
+namespace hk::moe::ops {
+
+std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t experts) {
+  Call call(top_k_index);
+  const Choices choices = choices_of(call, top_k_index, kAny, experts);
+  Tensor offsets = call.empty({experts + 1}, ScalarType::Int);
+  Tensor row_slot = call.empty({max_rows(choices.tokens * choices.top_k, experts)}, ScalarType::Int);
+  Tensor slot_row = call.empty({choices.tokens, choices.top_k}, ScalarType::Int);
+  moe::route(call, choices, routing_of(call, offsets, row_slot, slot_row));
+  return {offsets, row_slot, slot_row};
+}
+
+std::tuple<Tensor, Tensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
+                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row,
+                              int64_t activation, int64_t gating, double alpha, double limit, double up_offset,
+                              bool keep_pre) {
+  Call call(hidden);
+  const ScalarType dtype = hidden.scalar_type();
+  const Routing routing = routing_of(call, offsets, row_slot, slot_row);
+  const Matrix input = input_matrix(call, hidden, "hidden", {routing.tokens, kAny}, dtype);
+  const Weights weights = weights_of(call, weight, bias, "weight", {routing.experts, kAny, input.cols}, dtype);
+  const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, weights.out);
+  Tensor act = call.empty({routing.rows(), gate.width(weights.out)}, dtype);
+  Tensor pre = call.empty({keep_pre ? routing.rows() : 0, weights.out}, dtype);
+  moe::up(call, input, weights, routing, gate, output_matrix(act), output_matrix(pre));
+  return {act, pre};
+}
+
+Tensor down(const Tensor& act, const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& scores,
+            const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row) {
+  Call call(act);
+  const ScalarType dtype = act.scalar_type();
+  const Routing routing = routing_of(call, offsets, row_slot, slot_row);
+  const Matrix input = input_matrix(call, act, "act", {routing.rows(), kAny}, dtype);
+  const Weights weights = weights_of(call, weight, bias, "weight", {routing.experts, kAny, input.cols}, dtype);
+  Tensor out = call.empty({routing.tokens, weights.out}, dtype);
+  moe::down(call, input, weights, routing, scores_of(call, scores, {routing.tokens, routing.top_k}, dtype),
+            output_matrix(out));
+  return out;
+}
+
+Tensor experts(const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj, const Tensor& top_k_index,
+               const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, int64_t activation,
+               int64_t gating, double alpha, double limit, double up_offset) {
+  Call call(hidden);
+  const ScalarType dtype = hidden.scalar_type();
+  const Matrix input = input_matrix(call, hidden, "hidden", {kAny, kAny}, dtype);
+  const Weights up_weights = weights_of(call, up_proj, up_bias, "up_proj", {kAny, kAny, input.cols}, dtype);
+  const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, up_weights.out);
+  const Weights down_weights = weights_of(call, down_proj, down_bias, "down_proj",
+                                          {up_weights.experts, input.cols, gate.width(up_weights.out)}, dtype);
+  const Choices choices = choices_of(call, top_k_index, input.rows, up_weights.experts);
+  Tensor out = call.empty({input.rows, input.cols}, dtype);
+  moe::experts(call, input, up_weights, down_weights, choices,
+               scores_of(call, scores, {choices.tokens, choices.top_k}, dtype), gate, output_matrix(out));
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor> down_backward(const Tensor& grad_out, const Tensor& weight, const Tensor& pre,
+                                                 const Tensor& scores, const Tensor& offsets, const Tensor& row_slot,
+                                                 const Tensor& slot_row, int64_t activation, int64_t gating,
+                                                 double alpha, double limit, double up_offset) {
+  Call call(grad_out);
+  const ScalarType dtype = grad_out.scalar_type();
+  const Routing routing = routing_of(call, offsets, row_slot, slot_row);
+  const Matrix input = input_matrix(call, grad_out, "grad_out", {routing.tokens, kAny}, dtype);
+  const Matrix saved = input_matrix(call, pre, "pre", {routing.rows(), kAny}, dtype);
+  const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, saved.cols);
+  const Weights weights =
+      weights_of(call, weight, std::nullopt, "weight", {routing.experts, gate.width(saved.cols), input.cols}, dtype);
+  Tensor grad_pre = call.empty({saved.rows, saved.cols}, dtype);
+  Tensor scaled_act = call.empty({saved.rows, weights.out}, dtype);
+  Tensor grad_scores = call.empty({routing.tokens, routing.top_k}, ScalarType::Float);
+  moe::down_backward(call, input, weights, saved, routing,
+                     scores_of(call, scores, {routing.tokens, routing.top_k}, dtype), gate, output_matrix(grad_pre),
+                     output_matrix(scaled_act), static_cast<float*>(grad_scores.data_ptr()));
+  return {grad_pre, scaled_act, grad_scores};
+}
+
+Tensor weight_grad(const Tensor& by_row, const Tensor& by_token, const Tensor& offsets, const Tensor& row_slot,
+                   const Tensor& slot_row, bool token_side_first) {
+  Call call(by_row);
+  const ScalarType dtype = by_row.scalar_type();
+  const Routing routing = routing_of(call, offsets, row_slot, slot_row);
+  const Matrix rows = input_matrix(call, by_row, "by_row", {routing.rows(), kAny}, dtype);
+  const Matrix tokens = input_matrix(call, by_token, "by_token", {routing.tokens, kAny}, dtype);
+  Tensor out = token_side_first ? call.empty({routing.experts, tokens.cols, rows.cols}, dtype)
+                                : call.empty({routing.experts, rows.cols, tokens.cols}, dtype);
+  moe::weight_grad(call, rows, tokens, routing, token_side_first, out.data_ptr());
+  return out;
+}
+
+Tensor transpose(const Tensor& weight) {
+  Call call(weight);
+  call.check(weight, "weight", {kAny, kAny, kAny}, weight.scalar_type());
+  const int64_t element_size = weight.element_size();
+  HK_CHECK(element_size <= 8, "expected elements of at most 8 bytes, got ", element_size);
+  Tensor out = call.empty({weight.size(0), weight.size(2), weight.size(1)}, weight.scalar_type());
+  if (out.numel() > 0) {
+    moe::transpose(call, call.dense(weight), out.data_ptr(), weight.size(0), weight.size(1), weight.size(2),
+                   element_size);
+  }
+  return out;
+}
+
+}  // namespace hk::moe::ops
