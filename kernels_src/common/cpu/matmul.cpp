@@ -1,0 +1,87 @@
+#include "matmul.h"
+
+#include <memory>
+
+#include "simd.h"
+
+#ifdef __x86_64__
+#include "common/cpu/amx.h"
+#endif
+
+namespace hk::cpu {
+namespace {
+
+// Factors are packed into 32-bit words: one float, or two bf16 that are adjacent in depth.
+constexpr int kMaxWords = 256;  // the depth of one pass
+constexpr int kWordStep = 16;   // one cache line
+constexpr int kLeftStride = kMaxWords + kWordStep;
+constexpr int kMaxPieceCols = 128;
+constexpr int kCacheLine = 64;
+
+struct Workspace {
+  Tile tiles[2];
+  alignas(kCacheLine) float left[Tile::kMaxRows * kLeftStride];
+  alignas(kCacheLine) float right[kMaxPieceCols * kMaxWords];
+};
+
+// Kept between calls, since faulting in new pages would take longer than a decode step.
+Workspace& workspace() {
+  thread_local const std::unique_ptr<Workspace> space(new Workspace);
+  return *space;
+}
+
+// Stands in for the lines past a factor's end.
+alignas(kCacheLine) constexpr float kZeroLine[Tile::kMaxCols] = {};
+
+struct Range {
+  int64_t first, count;
+};
+
+template <class T>
+const T* line_of(const Factor& factor, int64_t line) {
+  return static_cast<const T*>(factor.data) + (factor.index ? factor.index[line] : line) * factor.stride;
+}
+
+// Asks for a piece of a factor, a few cache lines at a time, so that memory works while the core computes.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+
+  Prefetcher(const void* start, int64_t lines, int64_t line_bytes, int64_t stride_bytes, int64_t steps)
+      : line_(reinterpret_cast<uintptr_t>(start)),
+        stride_(stride_bytes),
+        width_(line_bytes + line_ % kCacheLine),
+        left_(lines * ceil_div(width_, kCacheLine)),
+        per_step_(ceil_div(left_, steps)) {}
+
+  HK_INLINE void step() {
+    for (int64_t count = std::min(per_step_, left_); count > 0; --count, --left_) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line_ + offset_), 0, 2);
+      offset_ += kCacheLine;
+      if (offset_ >= width_) offset_ = 0, line_ += stride_;
+    }
+  }
+
+ private:
+  uintptr_t line_ = 0;
+  int64_t stride_ = 0, width_ = 0, left_ = 0, per_step_ = 0, offset_ = 0;
+};
+
+#define HK_SIMD_SOURCE "common/cpu/matmul_simd.h"
+#include "for_each_simd.h"
+
+}  // namespace
+
+Tile& thread_tile(int which) { return workspace().tiles[which]; }
+
+void multiply(const Product& product, Tile& tile) { HK_SIMD_CALL(multiply_packed(product, tile)); }
+
+void multiply_few(const Product& product, Tile& tile) {
+  if (product.dtype == Dtype::kFloat32) {
+    HK_SIMD_CALL(multiply_streamed<float>(product, tile));
+  } else {
+    HK_SIMD_CALL(multiply_streamed<BFloat16>(product, tile));
+  }
+}
+
+}  // namespace hk::cpu

@@ -1,0 +1,79 @@
+// Part of matmul_simd.h: copies a piece of a factor into the layout that the units read, padded with zeros.
+//
+// The left factor becomes [row][kLeftStride words], and the right one [panel][word][kPanelCols columns].
+
+constexpr int kPanelCols = 2 * kLanes;
+
+// A vector of words from `kPerWord` lines, or from `kPerWord * kLanes` elements of one.
+template <class T, int kPerWord, bool kDepthMajor>
+HK_INLINE Floats load_words(const T* const* lines, int64_t at) {
+  if constexpr (kPerWord == 1) {
+    return load(lines[0] + at);
+  } else if constexpr (kDepthMajor) {
+    return Floats(extend(load_bits<Halves>(lines[0] + at)) | Words(load(lines[1] + at)));
+  } else {
+    return load_bits<Floats>(lines[0] + at);
+  }
+}
+
+template <class T, int kPerWord, bool kDepthMajor, bool kRight>
+struct Packer {
+  // A block is kLanes vectors by kLanes words. In the factor it is kLines lines of kRun elements.
+  static constexpr int kLines = kDepthMajor ? kLanes * kPerWord : kLanes;
+  static constexpr int kRun = kDepthMajor ? kLanes : kLanes * kPerWord;
+
+  HK_INLINE static void pack_block(const T* const* lines, int64_t at, float* to) {
+    Floats block[kLanes];
+    HK_UNROLL
+    for (int i = 0; i < kLanes; ++i) block[i] = load_words<T, kPerWord, kDepthMajor>(lines + i * kLines / kLanes, at);
+    if constexpr (kDepthMajor != kRight) transpose(block);
+    HK_UNROLL
+    for (int i = 0; i < kLanes; ++i) store(to + i * (kRight ? kPanelCols : kLeftStride), block[i]);
+  }
+
+  static float* place(float* packed, int64_t vector, int64_t word, int64_t panel_words) {
+    if constexpr (!kRight) return packed + vector * kLeftStride + word;
+    return packed + (vector / kPanelCols * panel_words + word) * kPanelCols + vector % kPanelCols;
+  }
+
+  [[gnu::noinline]] static void pack(const Factor& factor, Range vectors, Range depth, float* packed,
+                                     Prefetcher& shared_prefetcher) {
+    Prefetcher prefetcher = shared_prefetcher;
+    const int64_t panel_words = round_up(ceil_div(depth.count, kPerWord), kLanes);
+    const Range across = kDepthMajor ? depth : vectors, along = kDepthMajor ? vectors : depth;
+    for (int64_t line = 0; line < across.count; line += kLines) {
+      const T* lines[kLines];
+      for (int i = 0; i < kLines; ++i) {
+        lines[i] = line + i < across.count ? line_of<T>(factor, across.first + line + i) + along.first
+                                           : reinterpret_cast<const T*>(kZeroLine);
+      }
+      T ends[kLines][kRun];
+      for (int64_t at = 0; at < along.count; at += kRun) {
+        const bool whole = at + kRun <= along.count;
+        if (!whole) redirect_to_ends(lines, at, along.count - at, ends);
+        const int64_t vector = kDepthMajor ? at : line, word = (kDepthMajor ? line : at) / kPerWord;
+        pack_block(lines, whole ? at : 0, place(packed, vector, word, panel_words));
+        prefetcher.step();
+      }
+    }
+    shared_prefetcher = prefetcher;
+  }
+
+  // The lines end inside the next block, so it is read from a padded copy.
+  [[gnu::noinline]] static void redirect_to_ends(const T** lines, int64_t at, int64_t count, T (&ends)[kLines][kRun]) {
+    std::memset(ends, 0, sizeof ends);
+    for (int i = 0; i < kLines; ++i) {
+      std::memcpy(ends[i], lines[i] + at, count * sizeof(T));
+      lines[i] = ends[i];
+    }
+  }
+};
+
+template <class T, int kPerWord, bool kRight>
+void pack(const Factor& factor, Range vectors, Range depth, float* packed, Prefetcher& prefetcher) {
+  if (factor.depth_major) {
+    Packer<T, kPerWord, true, kRight>::pack(factor, vectors, depth, packed, prefetcher);
+  } else {
+    Packer<T, kPerWord, false, kRight>::pack(factor, vectors, depth, packed, prefetcher);
+  }
+}

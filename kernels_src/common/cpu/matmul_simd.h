@@ -1,0 +1,73 @@
+// The SIMD source of matmul.h.
+//
+// The right factor is taken in pieces that fit the cache. Each is packed once and used for all rows, while the next
+// one is prefetched.
+
+#include "common/cpu/matmul_pack.h"
+#include "common/cpu/matmul_stream.h"
+#include "common/cpu/matmul_units.h"
+
+struct Piece {
+  Range cols, depth;
+};
+
+// The size of a piece is such that its lines are long runs of memory.
+template <class Unit>
+Piece first_piece(const Product& product) {
+  constexpr int64_t kManyRows = 32;  // from here on, reloading the sums costs more than a piece that outgrows L1
+  const bool depth_major = product.right.depth_major;
+  const int64_t cols = depth_major ? kMaxPieceCols : kPanelCols;
+  const int64_t words = depth_major && product.rows < kManyRows ? kMaxWords / 4 : kMaxWords;
+  return {{0, std::min(cols, product.cols)}, {0, std::min(words * Unit::kPerWord, product.depth)}};
+}
+
+// Across the columns first. After the last piece comes one without depth.
+inline Piece next_piece(const Product& product, const Piece& first, const Piece& piece) {
+  const int64_t col = piece.cols.first + piece.cols.count, at = piece.depth.first + piece.depth.count;
+  if (col < product.cols) return {{col, std::min(first.cols.count, product.cols - col)}, piece.depth};
+  return {first.cols, {at, std::min(first.depth.count, product.depth - at)}};
+}
+
+template <class T>
+Prefetcher prefetcher_for(const Factor& factor, const Piece& piece, int64_t steps) {
+  if (factor.index || piece.depth.count == 0) return {};
+  const Range across = factor.depth_major ? piece.depth : piece.cols;
+  const Range along = factor.depth_major ? piece.cols : piece.depth;
+  return Prefetcher(line_of<T>(factor, across.first) + along.first, across.count, along.count * sizeof(T),
+                    factor.stride * sizeof(T), steps);
+}
+
+template <class Unit, class T>
+void multiply_pieces(const Product& product, Tile& tile) {
+  Workspace& space = workspace();
+  const Piece first = first_piece<Unit>(product);
+  for (Piece piece = first, next; piece.depth.count > 0; piece = next) {
+    next = next_piece(product, first, piece);
+    const int64_t words = ceil_div(piece.depth.count, Unit::kPerWord), panels = ceil_div(piece.cols.count, kPanelCols);
+    const int64_t pack_steps = 2 * ceil_div(words, kLanes);
+    const int64_t unit_steps = ceil_div(product.rows, Unit::kRows) * ceil_div(words, kWordStep);
+    Prefetcher none, prefetcher = prefetcher_for<T>(product.right, next, panels * (pack_steps + unit_steps));
+
+    if (piece.cols.first == 0) {
+      pack<T, Unit::kPerWord, false>(product.left, {0, product.rows}, piece.depth, space.left, none);
+    }
+    pack<T, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right, prefetcher);
+    for (int64_t col = 0; col < piece.cols.count; col += kPanelCols) {
+      const PanelProduct panel{space.left, space.right + col * round_up(words, kLanes),
+                               tile.rows[0] + piece.cols.first + col, words, piece.depth.first > 0};
+      Unit::run(product.rows, panel, prefetcher);
+    }
+  }
+}
+
+inline void multiply_packed(const Product& product, Tile& tile) {
+  if (product.dtype == Dtype::kFloat32) return multiply_pieces<VectorUnit<Fma>, float>(product, tile);
+#if HK_SIMD_BITS == 512
+  if (bf16_unit() == Bf16Unit::kDotProduct) return multiply_pieces<VectorUnit<DotProduct>, BFloat16>(product, tile);
+  if (bf16_unit() == Bf16Unit::kAmx) {
+    const amx::Session session;
+    return multiply_pieces<AmxUnit, BFloat16>(product, tile);
+  }
+#endif
+  multiply_pieces<VectorUnit<Fma>, BFloat16>(product, tile);
+}

@@ -1,0 +1,24 @@
+// Tasks on torch's thread pool.
+#pragma once
+
+#include <cstdint>
+
+namespace hk::cpu {
+
+// How many threads are worth waking for work that touches this many elements.
+int threads_for(int64_t elements);
+
+void run_tasks(int64_t tasks, int threads, void (*run)(const void* closure, int64_t task, int thread),
+               const void* closure);
+
+// Calls body(task, thread) for each task in [0, tasks), with thread in [0, threads). A free thread takes the next
+// task, so long tasks should come first, and no result may depend on the thread.
+template <class Body>
+void parallel_tasks(int64_t tasks, int threads, const Body& body) {
+  const auto run = [](const void* closure, int64_t task, int thread) {
+    (*static_cast<const Body*>(closure))(task, thread);
+  };
+  run_tasks(tasks, threads, run, &body);
+}
+
+}  // namespace hk::cpu

@@ -1,0 +1,62 @@
+#include "tiles.h"
+
+#include "common/check.h"
+
+namespace hk::moe {
+
+float score_of(const Scores& scores, int64_t slot) {
+  float score = 1;
+  if (scores.data) cpu::load_row(&score, cpu::element(scores.data, scores.dtype, slot), scores.dtype, 1);
+  return score;
+}
+
+std::vector<int32_t> row_tokens(const Routing& routing) {
+  std::vector<int32_t> tokens(routing.row_slot, routing.row_slot + used_rows(routing));
+  for (int32_t& token : tokens) token /= static_cast<int32_t>(routing.top_k);
+  return tokens;
+}
+
+void check_dtype(const Matrix& matrix) {
+  HK_CHECK(matrix.dtype != Dtype::kFloat16, "expected bfloat16 or float32 on the CPU, got float16; cast the operands");
+}
+
+void project(const Matrix& input, const int32_t* index, const Weights& weights, const Routing& routing,
+             const Block& block, Span cols, Tile& tile) {
+  const Dtype dtype = input.dtype;
+  const Factor left = index ? Factor{input.data, input.cols, false, index + block.rows.first}
+                            : Factor{at(input, block.rows.first, 0), input.cols};
+  const Factor right{
+      cpu::element(weights.data, dtype, block.expert * weights.expert_stride + cols.first * weights.out_stride),
+      weights.transposed() ? weights.in_stride : weights.out_stride, weights.transposed()};
+  const cpu::Product product{left, right, block.rows.count, cols.count, weights.in, dtype};
+  // The expert's count decides, not the block's, so that the bits don't depend on how threads share the rows.
+  if (rows_of(routing, block.expert).count <= cpu::kFewRows) {
+    cpu::multiply_few(product, tile);
+  } else {
+    cpu::multiply(product, tile);
+  }
+  if (!weights.bias) return;
+  const void* bias = cpu::element(weights.bias, dtype, block.expert * weights.out + cols.first);
+  for (int64_t row = 0; row < block.rows.count; ++row) cpu::add_row(tile.rows[row], bias, dtype, cols.count);
+}
+
+Tiling::Tiling(const Routing& routing, const Weights& weights, int64_t width, int64_t max_cols, int64_t col_step)
+    : width_(width), threads_(cpu::threads_for(used_rows(routing) * weights.out * weights.in)) {
+  for (int64_t expert = 0; expert < routing.experts; ++expert) {
+    const Span rows = rows_of(routing, expert);
+    if (rows.count == 0) continue;
+    const int64_t size = even_size(rows.count, Tile::kMaxRows);
+    for (int64_t row = rows.first; row < rows.end(); row += size) {
+      blocks_.push_back({expert, {row, std::min(size, rows.end() - row)}});
+    }
+  }
+  std::sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.rows.count > b.rows.count; });
+
+  // Each tile packs its rows anew, so tiles are only as narrow as balance requires. Streamed rows aren't packed.
+  const int64_t tallest = blocks_.empty() ? 1 : blocks_[0].rows.count;
+  const int64_t tasks_per_thread = threads_ == 1 ? 1 : tallest <= cpu::kFewRows ? 16 : 4;
+  const int64_t parts = ceil_div(tasks_per_thread * threads_ * tallest, std::max<int64_t>(used_rows(routing), 1));
+  cols_ = even_size(width, std::min(max_cols, ceil_div(width, parts)), col_step);
+}
+
+}  // namespace hk::moe
