@@ -1,0 +1,95 @@
+// Kernel launches on the caller's device and stream. Failures throw.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <climits>
+
+#include "common/check.h"
+#include "common/context.h"
+
+namespace hk {
+
+inline void check_cuda(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call doesn't see this error again
+  fail("CUDA error while ", action, ": ", cudaGetErrorString(status));
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+class Launcher {
+ public:
+  explicit Launcher(Context& context) : context(context), stream(static_cast<cudaStream_t>(context.stream)) {
+    // This library has its own copy of the runtime, and a new thread has no CUDA context yet.
+    check_cuda(cudaSetDevice(context.device), "selecting the device");
+    multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
+#ifdef HK_TIER_SM90A
+    sm90a = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+#endif
+  }
+
+  // Every kernel must call follow_previous_kernel() before it touches global memory.
+  template <class... Parameters, class... Arguments>
+  void operator()(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) const {
+    HK_CHECK(grid.blocks <= INT_MAX, "expected at most 2^31 - 1 thread blocks, got ", grid.blocks, "; split the input");
+    if (grid.shared_bytes > kDefaultSharedBytes) {
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+                 "reserving shared memory");
+    }
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    const unsigned attribute_count = !sm90a ? 0 : grid.cluster == 1 ? 1 : 2;
+    const cudaLaunchConfig_t config{
+        dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream, attributes, attribute_count};
+    check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  }
+
+  template <class T>
+  T* zeros(int64_t count) const {
+    T* data = context.scratch<T>(count);
+    check_cuda(cudaMemsetAsync(data, 0, count * sizeof(T), stream), "clearing memory");
+    return data;
+  }
+
+  Context& context;
+  cudaStream_t stream;
+  int multiprocessors;
+  bool sm90a = false;  // whether the device runs this build's sm_90a code
+
+ private:
+  static constexpr int kDefaultSharedBytes = 47 * 1024;  // leaves room for a kernel's static arrays
+
+  int attribute(cudaDeviceAttr which) const {
+    int value;
+    check_cuda(cudaDeviceGetAttribute(&value, which, context.device), "querying the device");
+    return value;
+  }
+};
+
+// Calls function(T{}) with the 16-bit type that dtype names.
+template <class Function>
+void with_half_type(Dtype dtype, Function function) {
+  HK_CHECK(dtype != Dtype::kFloat32, "expected bfloat16 or float16 on CUDA, got float32");
+  dtype == Dtype::kBFloat16 ? function(nv_bfloat16{}) : function(half{});
+}
+
+// On Hopper a kernel is launched while its predecessor still runs (programmatic dependent launch), which hides the
+// launch latency. This waits for the predecessor's results, and lets the successor be launched in turn.
+__device__ __forceinline__ void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace hk

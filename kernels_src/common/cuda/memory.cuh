@@ -1,0 +1,46 @@
+// Loads and stores of 16 bytes, and moves of 8x8 matrices between registers and shared memory.
+#pragma once
+
+#include <cstdint>
+
+namespace hk {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// For data that the block reads once: it doesn't displace reused data from L1.
+__device__ __forceinline__ uint4 load_once(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+__device__ __forceinline__ uint4 load_vector(const void* address) { return *static_cast<const uint4*>(address); }
+
+__device__ __forceinline__ void store_vector(void* address, const uint4& vector) {
+  *static_cast<uint4*>(address) = vector;
+}
+
+// base + row * row_bytes in one instruction. Left to itself, the compiler hoists the product out of loops, which
+// costs two registers a row.
+__device__ __forceinline__ const char* row_address(const char* base, uint32_t row, uint32_t row_bytes) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(row), "r"(row_bytes));
+  return base;
+}
+
+// Starts a copy of 16 bytes to shared memory. If not `valid`, nothing is read and zeros are written.
+__device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Tiles in shared memory have rows of 128 bytes, whose 16-byte chunks are permuted by the row so that a column of
+// chunks covers all banks. This is the 128-byte swizzle of TMA and wgmma, given a tile aligned to 1024 bytes.
+constexpr int kSwizzleBytes = 128;
+constexpr int kSwizzleWidth = 64;  // the same in 16-bit values
+
+__device__ __forceinline__ uint32_t swizzled(int row, int chunk) { return row * kSwizzleBytes + (chunk ^ row % 8) * 16; }
+
+}  // namespace hk

@@ -1,0 +1,99 @@
+// 16-bit floats in registers, 16 bytes at a time, and warp-wide sums.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace hk {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kVectorSize = 8;  // 16-bit values in a uint4
+
+template <class T>
+constexpr bool kIsBFloat16 = std::is_same_v<T, nv_bfloat16>;
+
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsBFloat16<T>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  if constexpr (kIsBFloat16<T>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    return __half22float2(reinterpret_cast<const half2&>(pair));
+  }
+}
+
+struct Floats {
+  float values[kVectorSize];
+
+  __device__ __forceinline__ float& operator[](int i) { return values[i]; }
+  __device__ __forceinline__ float operator[](int i) const { return values[i]; }
+};
+
+template <class T>
+__device__ __forceinline__ Floats widen(const uint4& vector) {
+  const float2 a = unpack<T>(vector.x), b = unpack<T>(vector.y), c = unpack<T>(vector.z), d = unpack<T>(vector.w);
+  return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+}
+
+template <class T>
+__device__ __forceinline__ uint4 narrow(const Floats& f) {
+  return {pack<T>(f[0], f[1]), pack<T>(f[2], f[3]), pack<T>(f[4], f[5]), pack<T>(f[6], f[7])};
+}
+
+__device__ __forceinline__ float dot(const Floats& a, const Floats& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
+// Every lane gets the sum.
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// The sum over this lane and the lower ones.
+__device__ __forceinline__ int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += lower;
+  }
+  return value;
+}
+
+// Unlike fminf and fmaxf, and like torch.clamp, these keep a NaN.
+__device__ __forceinline__ float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+__device__ __forceinline__ float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+// One special-function instruction, where exp and a division take two. Its error is below 16-bit rounding.
+__device__ __forceinline__ float fast_sigmoid(float x) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
+  return fmaf(0.5f, tanh, 0.5f);
+}
+
+}  // namespace hk

@@ -1,0 +1,93 @@
+// Tile copies by the tensor memory accelerator. Reads past a tensor's edge give zeros; writes past it are dropped.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/sm90/barrier.cuh"
+
+namespace hk::sm90 {
+
+// A batch of matrices of 16-bit values whose columns are adjacent. Strides count elements.
+struct TensorShape {
+  int64_t batch, rows, cols;
+  int64_t batch_stride, row_stride;
+};
+
+inline TensorShape dense_shape(int64_t batch, int64_t rows, int64_t cols) {
+  return {batch, rows, cols, rows * cols, cols};
+}
+
+// Describes copies of box_rows x 64 values to or from a swizzled tile.
+inline CUtensorMap tensor_map(const void* data, const TensorShape& shape, int box_rows) {
+  // Looked up at run time, so that the library loads without a driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+               "looking up cuTensorMapEncodeTiled");
+    HK_CHECK(function, "the NVIDIA driver lacks cuTensorMapEncodeTiled; upgrade it");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(shape.cols), cuuint64_t(shape.rows), cuuint64_t(shape.batch)};
+  const cuuint64_t strides[] = {cuuint64_t(shape.row_stride) * 2, cuuint64_t(shape.batch_stride) * 2};
+  const cuuint32_t box[] = {kSwizzleWidth, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(data), sizes, strides, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  HK_CHECK(status == CUDA_SUCCESS, "the driver refused (error ", int(status), ") to map a tensor of ", shape.batch,
+           " x ", shape.rows, " x ", shape.cols, " with strides ", shape.batch_stride, " and ", shape.row_stride);
+  return map;
+}
+
+// The first element of a box.
+struct Corner {
+  int batch, row, col;
+};
+
+// How soon L2 may drop the lines of a copy. The values are those that PTX's createpolicy gives.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000, kLast = 0x14F0000000000000 };
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, Corner at, Barrier& barrier,
+                                         Eviction eviction = Eviction::kNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(tile),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "l"(uint64_t(eviction))
+      : "memory");
+}
+
+// One read from L2 fills the tile, and signals the barrier, in both blocks of a cluster of two.
+__device__ __forceinline__ void load_box_for_pair(uint32_t tile, const CUtensorMap& map, Corner at, Barrier& barrier,
+                                                  Eviction eviction = Eviction::kNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(tile),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "h"(uint16_t(0b11)),
+      "l"(uint64_t(eviction))
+      : "memory");
+}
+
+// Each thread that wrote part of a tile calls this before the tile is stored.
+__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t tile) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.batch), "r"(tile)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the latest kPending commits of this thread have read their tiles.
+template <int kPending>
+__device__ __forceinline__ void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace hk::sm90

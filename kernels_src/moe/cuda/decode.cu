@@ -1,0 +1,135 @@
+// The layer for a few tokens: two matrix-vector kernels that stream the chosen weights, with no sort and no combine.
+// Neighbouring blocks work on the same weight rows for different tokens, so an expert chosen twice is found in L2.
+#include "common/cuda/memory.cuh"
+#include "gate.cuh"
+#include "kernels.cuh"
+
+namespace hk::moe {
+namespace {
+
+constexpr int kSpan = kWarpSize * kVectorSize;  // the values that a warp loads at once
+constexpr int kUpWarps = 4, kDownWarps = 8;
+
+template <class T>
+__device__ __forceinline__ const T* row_of(const Weights& weights, int expert, int row) {
+  return static_cast<const T*>(weights.data) + expert * weights.expert_stride + row * weights.out_stride;
+}
+
+template <class T>
+__device__ __forceinline__ float bias_of(const Weights& weights, int expert, int row) {
+  return weights.bias ? float(static_cast<const T*>(weights.bias)[expert * weights.out + row]) : 0;
+}
+
+// One warp makes one value of act[slot], from kRows = 2 weight rows if there is a gate, else from one.
+template <class T, int kRows, int kBatch>
+__global__ void __launch_bounds__(kUpWarps * kWarpSize)
+    decode_up(const T* hidden, const Weights weights, const Choices choices, const Gate gate, T* act) {
+  follow_previous_kernel();
+  const int slots = choices.tokens * choices.top_k, depth = weights.in, width = weights.out / kRows;
+  const int slot = blockIdx.x % slots, feature = blockIdx.x / slots * kUpWarps + threadIdx.x / kWarpSize;
+  const int expert = expert_of(choices.ids[slot], weights.experts);
+  if (expert < 0) return;
+  const T* input = hidden + int64_t(slot / int(choices.top_k)) * depth;
+  const auto row = [&](int r) { return gate.gating == Gating::kInterleaved ? 2 * feature + r : feature + r * width; };
+
+  float sums[kRows] = {};
+  for (int first = threadIdx.x % kWarpSize * kVectorSize; first < depth; first += kBatch * kSpan) {
+    uint4 values[kBatch][kRows];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int col = first + i * kSpan;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        values[i][r] = col < depth ? load_once(row_of<T>(weights, expert, row(r)) + col) : uint4{};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int col = first + i * kSpan;
+      const Floats x = widen<T>(col < depth ? load_vector(input + col) : uint4{});
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) sums[r] += dot(widen<T>(values[i][r]), x);
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) sums[r] = warp_sum(sums[r]) + bias_of<T>(weights, expert, row(r));
+  if (threadIdx.x % kWarpSize != 0) return;
+  with_gate_math(gate, [&](auto math) {
+    const float factor = kRows == 2 ? math.factor(sums[kRows - 1]).value : 1;
+    act[int64_t(slot) * width + feature] = T(math.activate(sums[0]).value * factor);
+  });
+}
+
+// One block makes kRows values of out[token]. Its warps share out the pieces: one span of one of the token's slots.
+template <class T, int kRows, int kBatch>
+__global__ void __launch_bounds__(kDownWarps * kWarpSize)
+    decode_down(const T* act, const Weights weights, const Choices choices, const Scores scores, T* out) {
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int token = blockIdx.x % int(choices.tokens), first_row = blockIdx.x / int(choices.tokens) * kRows;
+  const int depth = weights.in, spans = ceil_div(depth, kSpan), pieces = choices.top_k * spans;
+  const int first_slot = token * choices.top_k;
+
+  float sums[kRows] = {};
+  for (int base = 0; base < pieces; base += kBatch * kDownWarps) {
+    int slot[kBatch], col[kBatch], expert[kBatch];
+    uint4 values[kBatch][kRows];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int piece = base + warp * kBatch + i;
+      slot[i] = first_slot + piece / spans;
+      col[i] = piece % spans * kSpan + lane * kVectorSize;
+      expert[i] = piece < pieces && col[i] < depth ? expert_of(choices.ids[slot[i]], weights.experts) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        values[i][r] = expert[i] < 0 ? uint4{} : load_once(row_of<T>(weights, expert[i], first_row + r) + col[i]);
+      }
+    }
+    // Only act comes from decode_up, which has itself waited for all else. So the first weights load during its tail.
+    if (base == 0) follow_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (expert[i] < 0) continue;
+      const Floats x = widen<T>(load_vector(act + int64_t(slot[i]) * depth + col[i]));
+      const float score = score_of<T>(scores, slot[i]);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const float bias = col[i] == 0 ? bias_of<T>(weights, expert[i], first_row + r) : 0;
+        sums[r] = fmaf(score, dot(widen<T>(values[i][r]), x) + bias, sums[r]);
+      }
+    }
+  }
+
+  __shared__ float partial[kDownWarps][kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const float sum = warp_sum(sums[r]);
+    if (lane == 0) partial[warp][r] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x >= kRows) return;
+  float sum = 0;
+  for (int w = 0; w < kDownWarps; ++w) sum += partial[w][threadIdx.x];
+  out[token * weights.out + first_row + threadIdx.x] = T(sum);
+}
+
+}  // namespace
+
+void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, const Weights& down,
+            const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out) {
+  const int64_t slots = choices.tokens * choices.top_k;
+  with_half_type(out.dtype, [&](auto type) {
+    using T = decltype(type);
+    T* act = launch.context.scratch<T>(slots * down.in);
+    const int u = knob("K_UP", 4), d = knob("K_DOWN", 43);
+    launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : u == 2 ? decode_up<T, 2, 2> : u == 8 ? decode_up<T, 2, 8> : decode_up<T, 2, 4>,
+           {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, static_cast<const T*>(hidden.data), up, choices, gate,
+           act);
+    launch(d == 43 ? decode_down<T, 4, 3> : d == 23 ? decode_down<T, 2, 3> : d == 81 ? decode_down<T, 8, 1> : d == 41 ? decode_down<T, 4, 1> : decode_down<T, 8, 3>, {choices.tokens * down.out / (d / 10), kDownWarps * kWarpSize}, act, down, choices, scores,
+           static_cast<T*>(out.data));
+  });
+}
+
+}  // namespace hk::moe

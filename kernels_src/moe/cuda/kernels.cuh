@@ -1,0 +1,67 @@
+// The launches from which moe.cu puts the ops together.
+#pragma once
+
+#include <cstdlib>
+
+#include "common/arithmetic.h"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/numeric.cuh"
+#include "moe.h"
+
+inline int knob(const char* name, int fallback) {  // TUNING
+  const char* text = getenv(name);
+  return text ? atoi(text) : fallback;
+}
+
+namespace hk::moe {
+
+// One grouped GEMM: pre[row] = weights[expert] @ input[row or its token] + bias[expert], act[row] = gate(pre[row]).
+struct Projection {
+  Matrix input;
+  bool gathers;  // whether input has one row a token
+  Weights weights;
+  Gate gate;
+  Matrix act, pre;    // pre.data may be null
+  int* tile_counter;  // zero on entry
+};
+
+// The operands of moe.h's weight_grad.
+struct WeightGrad {
+  Matrix by_row, by_token;
+  bool token_side_first;
+  void* out;
+};
+
+// Also zeroes kTileCounters ints at tile_counters, unless that is null.
+constexpr int kTileCounters = 2;
+void sort_slots(const Launcher& launch, const Choices& choices, const Routing& routing, int* tile_counters);
+
+// out[token] = the sum over its slots of score * rows[row].
+void combine(const Launcher& launch, const Matrix& rows, const Routing& routing, const Scores& scores,
+             const Matrix& out);
+
+// The whole layer for a few tokens. Neither weight may be transposed.
+void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, const Weights& down,
+            const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out);
+
+// The row-wise part of moe.h's down_backward. On entry scaled_act holds g.
+void gate_backward(const Launcher& launch, const Matrix& pre, const Routing& routing, const Scores& scores,
+                   const Gate& gate, const Matrix& grad_pre, const Matrix& scaled_act, float* grad_scores);
+
+namespace sm90 {
+template <class T>
+void project(const Launcher& launch, const Projection& projection, const Routing& routing);
+void weight_grad(const Launcher& launch, const WeightGrad& operands, const Routing& routing);
+}  // namespace sm90
+
+template <class T>
+__device__ __forceinline__ float score_of(const Scores& scores, int64_t slot) {
+  if (scores.data == nullptr) return 1;
+  return scores.dtype == Dtype::kFloat32 ? static_cast<const float*>(scores.data)[slot]
+                                         : float(static_cast<const T*>(scores.data)[slot]);
+}
+
+// The expert that an id names, or -1 for a skipped slot.
+__device__ __forceinline__ int expert_of(int64_t id, int64_t experts) { return uint64_t(id) < experts ? int(id) : -1; }
+
+}  // namespace hk::moe

@@ -1,0 +1,79 @@
+// The ops of moe.h as sequences of launches. Nothing here waits for the device.
+#include "kernels.cuh"
+
+namespace hk::moe {
+namespace {
+
+Matrix scratch_matrix(Context& context, int64_t rows, int64_t cols, Dtype dtype) {
+  return {context.scratch_bytes(rows * cols * size_of(dtype)), rows, cols, dtype};
+}
+
+void project(const Launcher& launch, const Projection& projection, const Routing& routing) {
+  HK_CHECK(launch.sm90a, "this build of the moe kernel has no code for this GPU; build it for this one");
+  with_half_type(projection.input.dtype, [&](auto type) { sm90::project<decltype(type)>(launch, projection, routing); });
+}
+
+void project_and_combine(const Launcher& launch, const Matrix& act, const Weights& weights, const Routing& routing,
+                         const Scores& scores, const Matrix& out, int* tile_counter) {
+  const Matrix rows = scratch_matrix(launch.context, routing.rows(), out.cols, out.dtype);
+  project(launch, {act, false, weights, Gate{}, rows, Matrix{}, tile_counter}, routing);
+  combine(launch, rows, routing, scores, out);
+}
+
+// Decode reads an expert once for each slot that chose it, so it wins while few slots share an expert.
+bool suits_decode(const Choices& choices, const Weights& up, const Weights& down) {
+  if (up.transposed() || down.transposed()) return false;
+  if (knob("K_DECODE", -1) >= 0) return knob("K_DECODE", 0);
+  return choices.tokens == 1 || 2 * choices.tokens * choices.top_k <= up.experts;
+}
+
+}  // namespace
+
+void route(Context& context, const Choices& choices, const Routing& routing) {
+  sort_slots(Launcher(context), choices, routing, nullptr);
+}
+
+void up(Context& context, const Matrix& hidden, const Weights& weights, const Routing& routing, const Gate& gate,
+        const Matrix& act, const Matrix& pre) {
+  const Launcher launch(context);
+  project(launch, {hidden, true, weights, gate, act, pre, launch.zeros<int>(1)}, routing);
+}
+
+void down(Context& context, const Matrix& act, const Weights& weights, const Routing& routing, const Scores& scores,
+          const Matrix& out) {
+  const Launcher launch(context);
+  project_and_combine(launch, act, weights, routing, scores, out, launch.zeros<int>(1));
+}
+
+void experts(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
+             const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out) {
+  const Launcher launch(context);
+  if (suits_decode(choices, up_weights, down_weights)) {
+    return decode(launch, hidden, up_weights, down_weights, choices, scores, gate, out);
+  }
+  Routing routing{nullptr, nullptr, nullptr, choices.tokens, choices.top_k, up_weights.experts};
+  int* tile_counters = context.scratch<int>(kTileCounters + routing.experts + 1 + routing.rows() + routing.slots());
+  routing.offsets = tile_counters + kTileCounters;
+  routing.row_slot = routing.offsets + routing.experts + 1;
+  routing.slot_row = routing.row_slot + routing.rows();
+  const Matrix act = scratch_matrix(context, routing.rows(), down_weights.in, out.dtype);
+
+  sort_slots(launch, choices, routing, tile_counters);
+  project(launch, {hidden, true, up_weights, gate, act, Matrix{}, tile_counters}, routing);
+  project_and_combine(launch, act, down_weights, routing, scores, out, tile_counters + 1);
+}
+
+void down_backward(Context& context, const Matrix& grad_out, const Weights& weights, const Matrix& pre,
+                   const Routing& routing, const Scores& scores, const Gate& gate, const Matrix& grad_pre,
+                   const Matrix& scaled_act, float* grad_scores) {
+  const Launcher launch(context);
+  project(launch, {grad_out, true, weights, Gate{}, scaled_act, Matrix{}, launch.zeros<int>(1)}, routing);
+  gate_backward(launch, pre, routing, scores, gate, grad_pre, scaled_act, grad_scores);
+}
+
+void weight_grad(Context& context, const Matrix& by_row, const Matrix& by_token, const Routing& routing,
+                 bool token_side_first, void* out) {
+  sm90::weight_grad(Launcher(context), {by_row, by_token, token_side_first, out}, routing);
+}
+
+}  // namespace hk::moe
