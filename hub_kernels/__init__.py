@@ -1,0 +1,51 @@
+"""Fast kernels for transformers models that always load.
+
+Every name here is imported at its first use, so importing the package costs nothing and cannot fail on a kernel.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import ops
+    from .errors import FallbackWarning, KernelError
+    from .integrations import disable, enable
+    from .loader import explain, get_kernel, has_kernel, loaded
+
+__version__ = "0.1.0"
+__all__ = [
+    "FallbackWarning",
+    "KernelError",
+    "disable",
+    "enable",
+    "explain",
+    "get_kernel",
+    "has_kernel",
+    "loaded",
+    "ops",
+]
+
+_SUBPACKAGES = ("ops",)
+_HOMES = {
+    "FallbackWarning": "errors",
+    "KernelError": "errors",
+    "disable": "integrations",
+    "enable": "integrations",
+    "explain": "loader",
+    "get_kernel": "loader",
+    "has_kernel": "loader",
+    "loaded": "loader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,215 @@
+"""Decides everything about a build before a compiler runs: its variant, its id and each command."""
+
+import os
+import re
+import sysconfig
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..archs import Arch, show_archs
+from ..errors import KernelError
+from ..metadata import hash_of
+from ..variants import UNIVERSAL, Build, Machine, Variant
+from ..versions import Version, show
+from . import toolchain
+from .manifest import Manifest, Table
+from .source import Source
+from .targets import choose_targets
+from .toolchain import Compiler, Cuda
+
+SUPPORTED_BACKENDS = ("cpu", "cuda")
+NAME_MACRO = "TORCH_EXTENSION_NAME"
+_COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
+_X86_FLAG = re.compile(
+    r"-m(no-)?(avx|s?sse|amx|fma|f16c|bmi|popcnt|lzcnt|(arch|tune)=(x86|core|.*(lake|well|rapids)|znver))"
+)
+
+
+class Unit(NamedTuple):
+    """One file to compile. Commands run in a copy of the source, in the folder of its build.toml."""
+
+    path: str
+    command: tuple[str, ...]  # without the input and output
+    key: str  # changes whenever the object file would
+
+
+class Plan(NamedTuple):
+    source: Source
+    build: Build
+    units: tuple[Unit, ...] = ()
+    cxx: Compiler | None = None
+    cuda: Cuda | None = None
+
+
+def plan_build(source: Source, machine: Machine, archs: Sequence[Arch] = ()) -> Plan:
+    """Raises if the kernel cannot be built for this backend with the tools at hand."""
+    manifest, backend = source.manifest, machine.backend
+    _check_supported(manifest, machine)
+    if manifest.framework == "torch-noarch":
+        return Plan(source, _identify(source, Variant("noarch", backend), (), ()))
+    toolchain.check_bounds("torch", machine.torch, manifest.bounds("torch"))
+    toolchain.check_bounds("torch", machine.torch, (manifest.stable_abi(backend), None))
+    cuda, built_archs = None, ()  # type: Cuda | None, tuple[Arch, ...]
+    tables: dict[Table, tuple[Arch, ...]] = dict.fromkeys(manifest.tables_for(backend), ())
+    if backend == "cuda":
+        choose_targets(list(tables), archs)  # A GPU that the kernel cannot serve is a better reason than "no nvcc".
+        cuda = _cuda_toolkit(manifest, machine)
+        built_archs, tables = choose_targets([table for table in tables if table.cuda_minver <= cuda.version], archs)
+    cxx = toolchain.find_cxx()
+    units = _Commands(source, machine, cxx, cuda, tables).units(built_archs)
+    build = _identify(source, _variant(manifest, machine, cuda), built_archs, units)
+    # Only files that use the id get it, so that the others' objects serve the next build too.
+    units = tuple(_with_id(unit, source, build) for unit in units)
+    return Plan(source, build, units, cxx, cuda)
+
+
+def plan_reference(source: Source) -> Plan:
+    return Plan(source, _identify(source, UNIVERSAL, (), ()))
+
+
+def _check_supported(manifest: Manifest, machine: Machine) -> None:
+    backend = machine.backend
+    if backend not in manifest.backends:
+        raise KernelError(f"{manifest.name} has no {backend} backend, only {', '.join(manifest.backends)}")
+    if manifest.framework not in ("torch", "torch-noarch"):
+        raise KernelError(f"the {manifest.framework} framework is not supported; expected torch or torch-noarch")
+    if needed := manifest.depends("kernel-depends", backend):
+        raise KernelError(f"kernel-depends is not supported, and {manifest.name} needs {needed[0]['repo-id']}")
+    if manifest.framework == "torch-noarch":
+        return
+    if backend not in SUPPORTED_BACKENDS or machine.system != "linux":
+        raise KernelError(f"the {backend} backend on {machine.system} is not supported; expected cpu or cuda on linux")
+    for table in manifest.tables_for(backend):
+        if table.language != "cpp":
+            raise KernelError(f"[kernel.{table.name}]: the language {table.language!r} is not supported; expected cpp")
+
+
+def _cuda_toolkit(manifest: Manifest, machine: Machine) -> Cuda:
+    stable = manifest.stable_abi("cuda")
+    if not stable and not machine.cuda:
+        raise KernelError(f"{manifest.name} does not use torch's stable ABI, so it needs a CUDA build of torch")
+    cuda = toolchain.find_cuda(machine.cuda)
+    toolchain.check_bounds("CUDA", cuda.version, manifest.bounds("cuda"))
+    if not stable and machine.cuda and cuda.version[0] != machine.cuda[0]:
+        raise KernelError(f"expected nvcc {machine.cuda[0]}.x to match torch, got {show(cuda.version)}. Set CUDA_HOME.")
+    return cuda
+
+
+def _variant(manifest: Manifest, machine: Machine, cuda: Cuda | None) -> Variant:
+    variant = Variant("torch", machine.backend, machine.torch, cuda and cuda.version, machine.cpu, machine.system)
+    if stable := manifest.stable_abi(machine.backend):
+        return variant._replace(kind="stable", torch=stable)
+    return variant._replace(cxx11=machine.cxx11)
+
+
+def _identify(source: Source, variant: Variant, archs: tuple[Arch, ...], units: Sequence[Unit]) -> Build:
+    """Torch cannot define an op namespace twice, so whatever tells two builds apart goes into the id."""
+    source_hash = source.hash(variant.backend)
+    unique = hash_of([source_hash, source.version, str(variant), [unit.key for unit in units]])[:10]
+    return Build(
+        name=source.name,
+        version=source.version,
+        variant=variant,
+        archs=archs,
+        id=f"_{source.manifest.python_name}_{variant.backend}_{unique}",
+        source_hash=source_hash,
+        python_depends=tuple(source.manifest.depends("python-depends", variant.backend)),
+    )
+
+
+def _with_id(unit: Unit, source: Source, build: Build) -> Unit:
+    paths = source.included_by([unit.path], build.variant.backend)
+    if not any(NAME_MACRO.encode() in source.read(path) for path in paths):
+        return unit
+    return Unit(unit.path, (*unit.command, f"-D{NAME_MACRO}={build.id}"), hash_of([unit.key, build.id]))
+
+
+class _Commands:
+    def __init__(
+        self, source: Source, machine: Machine, cxx: Compiler, cuda: Cuda | None, tables: dict[Table, tuple[Arch, ...]]
+    ) -> None:
+        self.source, self.machine, self.cxx, self.cuda, self.tables = source, machine, cxx, cuda, tables
+        self.stable_abi = source.manifest.stable_abi(machine.backend)
+
+    def units(self, archs: tuple[Arch, ...]) -> tuple[Unit, ...]:
+        # A file that two tables list is compiled once, for the archs of both.
+        files: dict[str, tuple[Table, set[Arch]]] = {}
+        for table, table_archs in [*self.tables.items(), (self.source.manifest.binding, archs)]:
+            for path in map(os.path.normpath, table.src):
+                if path.endswith(_COMPILED):
+                    files.setdefault(path, (table, set()))[1].update(table_archs)
+        if not files:
+            raise KernelError(f"{self.source.name} lists no file to compile for {self.machine.backend}")
+        return tuple(self._unit(path, table, sorted(archs)) for path, (table, archs) in files.items())
+
+    def _unit(self, path: str, table: Table, archs: list[Arch]) -> Unit:
+        import torch
+
+        shared = [*self._defines(), *self._includes(table)]
+        if not path.endswith(".cu"):
+            command = self._host_command(path, table, shared)
+        elif self.cuda:
+            command = self._device_command(self.cuda, table, archs, shared)
+        else:
+            raise KernelError(f"{path} is CUDA code, but it is listed for the {self.machine.backend} backend")
+        files = self.source.hash_files(self.source.included_by([path], self.machine.backend))
+        tools = [self.cxx.identity, self.cuda and self.cuda.nvcc.identity, str(torch.__version__), self.machine.cpu]
+        return Unit(path, tuple(command), hash_of([path, command, files, tools]))
+
+    def _host_command(self, path: str, table: Table, shared: list[str]) -> list[str]:
+        language = ["-x", "c"] if path.endswith(".c") else [self._standard()]
+        own = [flag for flag in table.cxx_flags if self.machine.cpu == "x86_64" or not _X86_FLAG.match(flag)]
+        return [*self.cxx.command, *language, "-O3", *self._host_flags(), *shared, *own]
+
+    def _device_command(self, cuda: Cuda, table: Table, archs: list[Arch], shared: list[str]) -> list[str]:
+        known = [arch for arch in archs if arch.code.rstrip("af") in cuda.capabilities]
+        if not known or (known != archs and tuple(archs) != tuple(sorted(table.archs))):
+            unknown = show_archs(arch for arch in archs if arch not in known)
+            raise KernelError(f"nvcc {show(cuda.version)} cannot compile for {unknown}")
+        command = [*cuda.nvcc.command, "-ccbin", self._nvcc_host(), self._standard(), "-O3"]
+        command += ["--expt-relaxed-constexpr", "-DENABLE_FP8", f"-Xcompiler={','.join(self._host_flags())}"]
+        for arch in known:
+            command.append(f"-gencode=arch=compute_{arch.code},code=sm_{arch.code}")
+            if arch.ptx:
+                command.append(f"-gencode=arch=compute_{arch.code},code=compute_{arch.code}")
+        return [*command, *shared, *table.cuda_flags]
+
+    def _nvcc_host(self) -> str:
+        """nvcc takes one program, so a launcher such as ccache and any flags are left out."""
+        return next(word for word in reversed(self.cxx.command) if not word.startswith("-"))
+
+    def _standard(self) -> str:
+        return "-std=c++20" if self.stable_abi or self.machine.torch >= (2, 12) else "-std=c++17"
+
+    def _host_flags(self) -> list[str]:
+        # Without -fno-gnu-unique, two builds in one process would share their statics.
+        return ["-fPIC", "-fvisibility=hidden", *([] if "clang" in self.cxx.identity else ["-fno-gnu-unique"])]
+
+    def _defines(self) -> list[str]:
+        defines = ["NDEBUG", "Py_LIMITED_API=0x03090000"]
+        defines += ["CUDA_KERNEL", "USE_CUDA=1"] if self.cuda else ["CPU_KERNEL"]
+        defines += sorted(f"HK_TIER_{table.tier.upper()}=1" for table in self.tables if table.tier)
+        if self.stable_abi:
+            defines.append(f"TORCH_TARGET_VERSION={_abi_number(self.stable_abi):#018x}")
+        else:
+            defines.append(f"_GLIBCXX_USE_CXX11_ABI={int(self.machine.cxx11)}")
+        return [f"-D{define}" for define in defines]
+
+    def _includes(self, table: Table) -> list[str]:
+        torch_include = toolchain.torch_folder() / "include"
+        system = [folder for name in table.depends for folder in toolchain.dependency_includes(name)]
+        system += [torch_include, torch_include / "torch/csrc/api/include", Path(sysconfig.get_path("include"))]
+        system += self.cuda.include_folders() if self.cuda else []
+        # Last, since some kernels have a registration.h of their own.
+        last = [*(toolchain.nvidia_wheel_includes() if self.cuda else []), Path(__file__).parent]
+        own = [f"-I{folder}" for folder in (*table.include, "csrc", "torch-ext")]
+        return [*own, *_system_includes(system + last)]
+
+
+def _system_includes(folders: Iterable[Path]) -> list[str]:
+    return [word for folder in dict.fromkeys(folders) for word in ("-isystem", str(folder))]
+
+
+def _abi_number(version: Version) -> int:
+    return version[0] << 56 | version[1] << 48

@@ -1,0 +1,131 @@
+"""A kernel's source: which files a build reads, and their hash."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..documents import check_format, fields_of, read_json
+from ..errors import KernelError
+from ..metadata import files_under, hash_of
+from ..versions import Version, parse_release, show
+from .manifest import MANIFEST, read_manifest
+
+SOURCE_RECORD = "hub-kernels-source.json"
+_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:["<]([^">\r\n]+)[">]|\w)')
+
+
+class Source:
+    """Paths are relative to build.toml. Each file is read once, so a build compiles exactly what was hashed."""
+
+    def __init__(self, folder: Path, version: Version | None = None) -> None:
+        self.folder = folder.resolve()
+        self.manifest = read_manifest(self.folder)
+        self.name = self.manifest.name
+        self.version = version or (self.manifest.major, 0, 0)
+        self.package = f"torch-ext/{self.manifest.python_name}"
+        if self.version[0] != self.manifest.major:
+            raise KernelError(
+                f"expected a version of {self.name} that starts with {self.manifest.major}, as its {MANIFEST} says, "
+                f"got {show(self.version)}"
+            )
+        self._contents: dict[str, bytes] = {}
+        self._is_file: dict[tuple[str, str], bool] = {}
+        self._hashes: dict[str, str] = {}
+
+    def read(self, path: str) -> bytes:
+        if path not in self._contents:
+            try:
+                with open(f"{self.folder}/{path}", "rb") as file:
+                    self._contents[path] = file.read()
+            except OSError as error:
+                raise KernelError(f"{self.name} needs {path} in {self.folder}: {error.strerror}") from error
+        return self._contents[path]
+
+    @property
+    def has_reference(self) -> bool:
+        """A package that reports its own fallbacks can run without its library."""
+        return b"set_fallback_handler" in self.read(f"{self.package}/__init__.py")
+
+    def package_files(self) -> list[str]:
+        self.read(f"{self.package}/__init__.py")
+        endings = "" if self.manifest.framework != "torch" else tuple(f".{ending}" for ending in self.manifest.pyext)
+        names = files_under(self.folder / self.package)
+        return [f"{self.package}/{name}" for name in names if name.endswith(endings) and name != "_ops.py"]
+
+    def native_files(self, backend: str) -> list[str]:
+        """The files that build.toml lists for a backend, and any others of the kernel that they include."""
+        return self.included_by(self._listed(backend), backend) if backend in self.manifest.backends else []
+
+    def included_by(self, paths: Iterable[str], backend: str) -> list[str]:
+        """These files and all that they may include, whatever the preprocessor decides."""
+        folders = self.include_folders(backend)
+        found: set[str] = set()
+        waiting = set(paths)
+        while waiting:
+            path = waiting.pop()
+            found.add(path)
+            for name in map(os.fsdecode, _INCLUDE.findall(self.read(path))):
+                # An include through a macro could name any listed file.
+                named = self._find(name, [os.path.dirname(path) or ".", *folders]) if name else self._listed(backend)
+                waiting.update(set(named) - found)
+        return sorted(found)
+
+    def include_folders(self, backend: str) -> list[str]:
+        tables = [self.manifest.binding, *self.manifest.tables_for(backend)]
+        return sorted({"csrc", "torch-ext", *(os.path.normpath(path) for table in tables for path in table.include)})
+
+    def hash(self, backend: str) -> str:
+        """Covers all that a backend's build takes from the source. "universal" gives that of the Python package."""
+        if backend not in self._hashes:
+            document = self.manifest.document
+            tables = {table.name: document["kernel"][table.name] for table in self.manifest.tables_for(backend)}
+            files = self.hash_files([*self.native_files(backend), *self.package_files()])
+            self._hashes[backend] = hash_of([document | {"kernel": tables}, files])
+        return self._hashes[backend]
+
+    def hash_files(self, paths: Iterable[str]) -> dict[str, str]:
+        return {path: hashlib.sha256(self.read(path).replace(b"\r\n", b"\n")).hexdigest() for path in paths}
+
+    def layout(self, paths: Iterable[str]) -> dict[str, str]:
+        """Where files go in a copy, whose top is high enough for paths like "../common/x.h"."""
+        paths = list(paths)
+        depth = max(path.split("/").count("..") for path in paths)
+        home = "/".join(self.folder.parts[1:][-depth:]) if depth else "."
+        return {path: os.path.normpath(f"{home}/{path}") for path in paths}
+
+    def _listed(self, backend: str) -> list[str]:
+        tables = [self.manifest.binding, *self.manifest.tables_for(backend)]
+        return [os.path.normpath(path) for table in tables for path in table.src]
+
+    def _find(self, name: str, folders: list[str]) -> list[str]:
+        for folder in folders:
+            if (folder, name) not in self._is_file:
+                self._is_file[folder, name] = os.path.isfile(f"{self.folder}/{folder}/{name}")
+        found = (f"{self.folder}/{folder}/{name}" for folder in folders if self._is_file[folder, name])
+        return [os.path.relpath(path, self.folder) for path in found]
+
+
+def read_unpacked_source(top: Path) -> Source:
+    """The kernel in an unpacked source archive."""
+    record = read_json(top / SOURCE_RECORD)
+    check_format(record, top / SOURCE_RECORD)
+    with fields_of(top / SOURCE_RECORD):
+        folder, version = (top / record["folder"]).resolve(), parse_release(record["version"])
+    if not folder.is_relative_to(top.resolve()):
+        raise KernelError(f"the source archive names the folder {record['folder']!r}, which is outside it")
+    return Source(folder, version)
+
+
+def ops_module_text(namespace: str, library: str | None) -> str:
+    """The `_ops.py` through which a kernel's package reaches its ops. Without a library, it finds none."""
+    load = f"torch.ops.load_library(os.path.join(os.path.dirname(__file__), {library!r}))\n" if library else ""
+    return (
+        "# Generated by hub-kernels.\n"
+        "import os\n\n"
+        "import torch\n\n"
+        f"{load}ops = torch.ops.{namespace}\n\n\n"
+        "def add_op_namespace_prefix(name: str) -> str:\n"
+        f'    return f"{namespace}::{{name}}"\n'
+    )

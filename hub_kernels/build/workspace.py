@@ -1,0 +1,34 @@
+"""The kernels that ship with hub-kernels, as the root build.toml lists them."""
+
+from functools import cache
+from pathlib import Path
+
+from ..archs import Arch, parse_arch
+from ..documents import Document, check_format, read_toml
+from ..versions import parse_release
+from .manifest import MANIFEST
+from .source import Source
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the workspace inside the package. In a checkout, it is the checkout.
+ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+
+
+def members() -> list[str]:
+    return list(_workspace()["members"])
+
+
+def member(name: str) -> Source | None:
+    entry = _workspace()["members"].get(name)
+    return Source(ROOT / entry["path"], parse_release(entry["version"])) if entry else None
+
+
+def release_archs() -> list[Arch]:
+    return [parse_arch(arch) for arch in _workspace()["release-archs"]]
+
+
+@cache
+def _workspace() -> Document:
+    workspace = read_toml(ROOT / MANIFEST)["workspace"]
+    check_format(workspace, ROOT / MANIFEST)
+    return workspace

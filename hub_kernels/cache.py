@@ -1,0 +1,180 @@
+"""Verified, atomic storage. Reading takes no lock and writes nothing; an entry appears whole, by one rename."""
+
+import errno
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from . import settings
+from .documents import FORMAT, check_format, fields_of, read_json, to_json
+from .errors import KernelError, announce
+from .metadata import content_hash, digest_files, hash_of, verify_build
+
+ENTRY = "entry.json"
+_LONGEST_WAIT_SECONDS = 3600
+_ABANDONED_SECONDS = 24 * 3600
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+class Provenance(NamedTuple):
+    origin: str  # "jit" or "download"
+    cuda: str = ""  # torch's CUDA version and
+    gpu: str = ""  # the GPU that it was chosen for
+    repo: str = ""
+    revision: str = ""  # as it was asked for
+    commit: str = ""
+    trusted_publisher: bool = False
+
+
+class Entry(NamedTuple):
+    """A folder in the cache: one build, or one kernel's source."""
+
+    folder: Path
+    kind: str  # "build" or "source"
+    payload: Path
+    content_hash: str
+    provenance: Provenance
+
+    def verify(self) -> None:
+        found = verify_build(self.payload).content_hash if self.kind == "build" else _hash_folder(self.payload)
+        if found != self.content_hash:
+            raise KernelError("it fails its digest: the cached files have changed")
+
+
+def root() -> Path:
+    return settings.cache_folder() / f"v{FORMAT}"
+
+
+def scopes() -> list[str]:
+    """A scope holds the entries of one kernel name or one repo."""
+    return [folder.name for folder in children(root() / "kernels")]
+
+
+def entry_folders(scope: str) -> list[Path]:
+    return children(root() / "kernels" / scope)
+
+
+def entries(scope: str, kind: str) -> list[Entry]:
+    """Readable entries, the newest first."""
+    found = []
+    for folder in entry_folders(scope):
+        with suppress(KernelError, OSError):
+            found.append((folder.stat().st_mtime_ns, read_entry(folder)))
+    return [entry for _, entry in sorted(found, reverse=True) if entry.kind == kind]
+
+
+def read_entry(folder: Path) -> Entry:
+    document = read_json(folder / ENTRY)
+    check_format(document, folder / ENTRY)
+    with fields_of(folder / ENTRY):
+        provenance = Provenance(*(document[field] for field in Provenance._fields))
+        return Entry(folder, document["kind"], folder / document["payload"], document["content-hash"], provenance)
+
+
+def add(scope: str, kind: str, payload: Path, provenance: Provenance, *, key: str) -> Entry:
+    """Move a folder from `workspace()` into the cache. If another process was first, its entry is the result."""
+    staged = Path(tempfile.mkdtemp(dir=payload.parent)) / "entry"
+    staged.mkdir()
+    payload = payload.rename(staged / payload.name)
+    digest = verify_build(payload).content_hash if kind == "build" else _hash_folder(payload)
+    document = {"format": FORMAT, "kind": kind, "payload": payload.name, "content-hash": digest}
+    (staged / ENTRY).write_bytes(to_json(document | provenance._asdict()))
+    folder = root() / "kernels" / scope / hash_of([kind, key, provenance])[:20]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "build":
+        import compileall
+
+        # Loads write nothing, so this is the one chance to spare them the compilation.
+        compileall.compile_dir(payload, quiet=2, ddir=str(folder / payload.name))
+    try:
+        staged.rename(folder)
+    except OSError:
+        if not _is_sound(folder):
+            remove(folder)
+            staged.rename(folder)
+    return read_entry(folder)
+
+
+def remove(folder: Path) -> None:
+    """Take an entry away in one step, so that no reader sees half of it."""
+    with workspace() as trash, suppress(FileNotFoundError):
+        folder.rename(trash / "removed")
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A private folder on the cache's file system, removed afterwards."""
+    try:
+        (root() / "tmp").mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=root() / "tmp"))
+    except OSError as error:
+        raise _unwritable(error) from error
+    try:
+        yield folder
+    except OSError as error:
+        if error.errno in _STORAGE_ERRORS:
+            raise _unwritable(error) from error
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def abandoned_workspaces() -> list[Path]:
+    """What killed processes left behind."""
+    found = []
+    for folder in children(root() / "tmp"):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                found.append(folder)
+    return found
+
+
+@contextmanager
+def one_at_a_time(name: str) -> Iterator[None]:
+    """Spare other processes the same download or build. Nothing breaks where locks do not work."""
+    import filelock
+
+    lock = filelock.FileLock(root() / "locks" / f"{name}.lock")
+    with suppress(OSError, NotImplementedError):
+        (root() / "locks").mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            announce(f"waiting for another process that is fetching or building {name}")
+            lock.acquire(timeout=_LONGEST_WAIT_SECONDS)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock.release()
+
+
+def children(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def _hash_folder(folder: Path) -> str:
+    return content_hash(digest_files(folder))
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        read_entry(folder).verify()
+    except (KernelError, OSError):
+        return False
+    return True
+
+
+def _unwritable(error: OSError) -> KernelError:
+    return KernelError(
+        f"cannot write to the cache at {settings.cache_folder()} ({error.strerror}). "
+        "Set HUB_KERNELS_CACHE to a writable folder with free space."
+    )

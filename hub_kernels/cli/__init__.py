@@ -1,0 +1,35 @@
+"""The `hub-kernels` command. Modules here import torch and the network only inside their commands."""
+
+import sys
+
+import typer
+
+from .. import __version__
+from ..errors import KernelError
+from .build import build
+from .demo import demo
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for _command in (demo, build):
+    app.command(_command.__name__.removesuffix("_command"))(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Show the version."),
+) -> None:
+    """Build, publish, fetch and check kernels for PyTorch."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="hub-kernels")
+    except (KernelError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,162 @@
+"""Turns `get_kernel`'s arguments and the settings into one description of what is wanted."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import settings
+from ..archs import Arch, best_arch
+from ..build import workspace
+from ..build.manifest import MANIFEST, NAME
+from ..build.source import Source
+from ..cache import children
+from ..errors import KernelError
+from ..lockfile import Pin, read_lock
+from ..machine import jit_archs
+from ..metadata import hash_of
+from ..sources import HUB_SCHEME
+from ..sources.folder import variant_folders
+from ..sources.shelf import Query
+from ..variants import Build, Machine, misfit
+from ..versions import Version, matcher, show
+
+REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+Name = str | os.PathLike[str]
+
+
+class Request(NamedTuple):
+    name: str  # as the user gave it
+    scope: str  # in the cache
+    query: Query
+    machine: Machine
+    archs: tuple[Arch, ...] = ()  # what a build here would target
+    sources: tuple[str, ...] = ()
+    source: Source | None = None  # if it is on this machine
+    folders: tuple[Path, ...] = ()  # variant folders that a path holds
+    repo: str = ""
+    trusted: bool = True
+    pin: Pin | None = None
+    by_name: bool = False
+
+    @property
+    def target_gpu(self) -> str:
+        """Cache entries remember this, since the best build for one GPU may be a poor one for the next."""
+        return " ".join(show(arch.capability) for arch in self.archs)
+
+    def refusal(self, build: Build, *, compiled_here: bool = False) -> str | None:
+        """Why this build is not the kernel asked for, or cannot run here."""
+        if not self.query.accepts(build.version):
+            wanted = f"this hub-kernels needs {show(self.source.version)}" if self.source else "it was not asked for"
+            return f"it is version {show(build.version)}, and {wanted}"
+        return (
+            misfit(build, self.machine)
+            or (self.pin.refusal(build, compiled_here=compiled_here) if self.pin else None)
+            or self._source_refusal(build)
+            or self._tier_refusal(build)
+        )
+
+    def _source_refusal(self, build: Build) -> str | None:
+        source = self.source
+        comparable = source and build.source_hash and build.version == source.version and not self.pin
+        if source and comparable and build.source_hash != source.hash(self.machine.backend):
+            return f"it was built from other sources than those in {source.folder}"
+        return None
+
+    def _tier_refusal(self, build: Build) -> str | None:
+        gpu = self.machine.gpu
+        if not (gpu and self.source and any(table.tier for table in self.source.manifest.tables)):
+            return None
+        held = best_arch(build.archs, gpu)
+        if held and held.capability > self.archs[0].capability:
+            return f"it would run its {held} code, and TORCH_CUDA_ARCH_LIST asks for {self.archs[0]}"
+        return None
+
+
+def make_request(
+    name: Name,
+    machine: Machine,
+    *,
+    version: int | str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    sources: tuple[str, ...] | None = None,
+    use_lock: bool = True,
+) -> Request:
+    if not isinstance(name, str | os.PathLike):
+        raise KernelError(f'expected a kernel\'s name, "org/repo" or a path, got {name!r}')
+    major = re.fullmatch(r"v?(\d+)[\d.]*", str(version))
+    query = Query(None, matcher(version), int(major[1]) if major else None, revision)
+    request = Request(os.fspath(name), "", query, machine, jit_archs(machine))
+    if is_path(name):
+        return _for_path(request, Path(name).expanduser().resolve())
+    request = request._replace(name=canonical(name), sources=settings.sources() if sources is None else sources)
+    if use_lock and (lock := settings.lock_file()):
+        request = request._replace(pin=read_lock(lock).get(request.name))
+    if REPO.fullmatch(request.name):
+        return _for_repo(request, trust_remote_code)
+    if not NAME.fullmatch(request.name):
+        raise KernelError(f'expected a kernel\'s name such as "moe", "org/repo" or a path, got {name!r}')
+    return _for_name(request, any_version=version is not None or revision is not None)
+
+
+def is_path(name: Name) -> bool:
+    return not isinstance(name, str) or name.startswith((".", "/", "~")) or ("/" in name and os.path.exists(name))
+
+
+def canonical(name: Name) -> str:
+    if is_path(name):
+        return str(Path(name).expanduser().resolve())
+    text = str(name).removeprefix(HUB_SCHEME)
+    return text if "/" in text else text.replace("_", "-")
+
+
+def _for_name(request: Request, *, any_version: bool) -> Request:
+    query, source = request.query._replace(name=request.name), workspace.member(request.name)
+    if source and not any_version:
+        # The front calls what this version of the kernel has: later ones of its major version have it too.
+        oldest: Version = source.version
+        query = query._replace(accepts=lambda version: oldest <= version < (oldest[0] + 1,), major=oldest[0])
+    if source and (query.revision or not query.accepts(source.version)):
+        source = None
+    sources = request.sources
+    if request.pin and request.pin.repo and HUB_SCHEME + request.pin.repo not in sources:
+        sources += (HUB_SCHEME + request.pin.repo,)
+    return request._replace(scope=request.name, query=query, source=source, sources=sources, by_name=True)
+
+
+def _for_repo(request: Request, trust_remote_code: bool) -> Request:
+    if not isinstance(trust_remote_code, bool):
+        raise KernelError(f"expected trust_remote_code to be True or False, got {trust_remote_code!r}")
+    address = HUB_SCHEME + request.name
+    configured = address in (source.rstrip("/") for source in request.sources)
+    return request._replace(
+        scope=request.name.replace("/", "@"),
+        sources=(address,),
+        repo=request.name,
+        trusted=trust_remote_code or configured or request.pin is not None,
+    )
+
+
+def _for_path(request: Request, path: Path) -> Request:
+    if request.query.revision:
+        raise KernelError(f"a revision belongs to a Hub repo, and {path} is a path")
+    if not path.exists():
+        raise KernelError(f"{path} does not exist; expected a kernel's source or build")
+    request = request._replace(name=str(path))
+    if (path / MANIFEST).is_file():
+        source = Source(path)
+        if not request.query.accepts(source.version):
+            raise KernelError(f"{path} holds version {show(source.version)}, which was not asked for")
+        query = request.query._replace(accepts=lambda version: version == source.version)
+        return request._replace(scope=f"{source.name}.local", query=query, source=source)
+    if folders := variant_folders(path):
+        return request._replace(folders=tuple(folders))
+    files = [path] if path.is_file() else children(path)
+    if not files:
+        raise KernelError(f"{path} is empty; expected a kernel's source or build")
+    if not (wheels := [file for file in files if file.suffix == ".whl"]):
+        raise KernelError(f"{path} holds no kernel; expected a {MANIFEST}, variant folders or wheels")
+    # A wheel that was built again under the same name must not be served from the cache.
+    state = hash_of([(str(wheel), wheel.stat().st_size, wheel.stat().st_mtime_ns) for wheel in wheels])
+    return request._replace(scope=f"wheels.{state[:12]}", sources=(str(path),))

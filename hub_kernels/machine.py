@@ -1,0 +1,70 @@
+"""Describes the machine that this process runs on."""
+
+import os
+import platform
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from .archs import Arch, best_arch, parse_archs
+from .errors import KernelError
+from .variants import Machine
+from .versions import Version
+
+if TYPE_CHECKING:
+    import torch
+
+
+def this_machine(device: "torch.device | str | int | None" = None) -> Machine:
+    """The machine as one device sees it: by default the current GPU, or else the CPU."""
+    import torch
+
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise KernelError(f'expected a device such as "cpu" or "cuda:0", got {device!r}') from error
+    machine = Machine(
+        backend="rocm" if device.type == "cuda" and torch.version.hip else device.type,
+        torch=_major_minor(torch.__version__),
+        cpu={"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine()),
+        system=platform.system().lower(),
+        glibc=_glibc(),
+        cxx11=torch.compiled_with_cxx11_abi(),
+        python=sys.version_info[:2],
+    )
+    if machine.backend != "cuda":
+        return machine
+    return machine._replace(
+        cuda=_major_minor(torch.version.cuda) if torch.version.cuda else None,
+        gpu=torch.cuda.get_device_capability(device) if torch.cuda.is_available() else None,
+    )
+
+
+def listed_archs() -> tuple[Arch, ...]:
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    try:
+        return () if listed == "native" else parse_archs(listed)
+    except KernelError as error:
+        raise KernelError(f"TORCH_CUDA_ARCH_LIST: {error}") from error
+
+
+def jit_archs(machine: Machine) -> tuple[Arch, ...]:
+    """What a first-use build targets: the present GPU alone, by its entry in TORCH_CUDA_ARCH_LIST if it has one."""
+    if machine.backend != "cuda":
+        return ()
+    if machine.gpu is None:
+        return listed_archs()
+    return (best_arch(listed_archs(), machine.gpu) or Arch(machine.gpu),)
+
+
+def _major_minor(text: str) -> Version:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+def _glibc() -> Version | None:
+    try:
+        return _major_minor(os.confstr("CS_GNU_LIBC_VERSION") or "") or None
+    except (AttributeError, OSError, ValueError):
+        return None

@@ -1,0 +1,31 @@
+"""Every run gets a cache of its own, unless the caller names one, so `moe` is built once and no real cache is touched."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_configure(config):
+    if not os.environ.get("HUB_KERNELS_CACHE"):
+        cache = os.environ["HUB_KERNELS_CACHE"] = tempfile.mkdtemp(prefix="hub-kernels-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ["HUB_KERNELS_CACHE"] = os.path.abspath(os.environ["HUB_KERNELS_CACHE"])
+    # Empty values keep out the sources and the lock file of any project around the checkout.
+    sources = filter(None, os.environ.get("HUB_KERNELS_SOURCES", "").split(","))
+    os.environ["HUB_KERNELS_SOURCES"] = ",".join(one if "://" in one else os.path.abspath(one) for one in sources)
+    os.environ["HUB_KERNELS_LOCK"] = ""
+    # Child processes find the package even where it is not installed.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
