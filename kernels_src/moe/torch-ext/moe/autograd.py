@@ -25,6 +25,7 @@ class Up(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, gate: GateArguments, *routing: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         ctx.save_for_backward(hidden, weight, *routing)
+        ctx.transposed = weight.stride(2) != 1  # Dynamo can't read strides in a backward
         act, pre = ops.up(hidden, weight, bias, *routing, *gate, gate != NO_GATE)
         if gate == NO_GATE:
             return act, None
@@ -42,7 +43,7 @@ class Up(torch.autograd.Function):
             if ctx.needs_input_grad[0]:
                 grad_hidden = ops.down(grad_pre, weight.mT, None, None, *routing)
             if ctx.needs_input_grad[1]:
-                grad_weight = _weight_grad(grad_pre, hidden, routing, weight, token_side_is_out=False)
+                grad_weight = _weight_grad(grad_pre, hidden, routing, ctx.transposed, token_side_is_out=False)
             if ctx.needs_input_grad[2]:
                 ones = hidden.new_ones(hidden.shape[0], _NARROWEST)
                 grad_bias = ops.weight_grad(grad_pre, ones, *routing, True)[:, 0]
@@ -64,7 +65,7 @@ class Down(torch.autograd.Function):
         *routing: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(pre, weight, bias, scores, *routing)
-        ctx.gate = gate
+        ctx.gate, ctx.transposed = gate, weight.stride(2) != 1
         out: Tensor = ops.down(pre if act is None else act, weight, bias, scores, *routing)
         return out
 
@@ -76,7 +77,7 @@ class Down(torch.autograd.Function):
         grad_pre, scaled_act, grad_scores = ops.down_backward(grad_out, weight.mT, pre, scores, *routing, *ctx.gate)
         grad_weight = grad_bias = None
         if ctx.needs_input_grad[1]:
-            grad_weight = _weight_grad(scaled_act, grad_out, routing, weight, token_side_is_out=True)
+            grad_weight = _weight_grad(scaled_act, grad_out, routing, ctx.transposed, token_side_is_out=True)
         if ctx.needs_input_grad[2]:
             grad_bias = _down_bias_grad(grad_out, scores, routing)
         if ctx.needs_input_grad[3] and bias is not None:
@@ -85,10 +86,9 @@ class Down(torch.autograd.Function):
 
 
 def _weight_grad(
-    by_row: Tensor, by_token: Tensor, routing: list[Tensor], weight: Tensor, *, token_side_is_out: bool
+    by_row: Tensor, by_token: Tensor, routing: list[Tensor], transposed: bool, *, token_side_is_out: bool
 ) -> Tensor:
     """The gradient in the weight's own memory layout, so that autograd need not copy it."""
-    transposed = weight.stride(2) != 1
     grad: Tensor = ops.weight_grad(by_row, by_token, *routing, token_side_is_out != transposed)
     return grad.mT if transposed else grad
 

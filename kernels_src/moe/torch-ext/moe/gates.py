@@ -48,7 +48,7 @@ def check_activation(activation: Activation, gated: bool, interleaved: bool) -> 
                 f"expected one of the activations {', '.join(FUNCTIONS)}, got {activation!r}; "
                 "pass any other as a function of the up-projection's output"
             )
-    elif isinstance(activation, tuple):
+    elif isinstance(activation, tuple) and hasattr(activation, "clamp_output"):  # ours, or its twin in hub_kernels
         if not gated:
             raise ValueError("a ClampedGate needs gate and up columns, got gated=False; pass gated=True")
         if not activation.limit > 0 or not -math.inf < activation.alpha < math.inf:
