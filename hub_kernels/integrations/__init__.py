@@ -1,0 +1,61 @@
+"""Makes stock transformers models use our kernels.
+
+An adapter is a module of this package, named after its kernel, with the functions `enable(model)` and `disable(model)`.
+It is imported when first needed, because it imports transformers.
+"""
+
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+from torch import nn
+
+__all__ = ["disable", "enable"]
+
+_ADAPTERS = ("moe",)
+_WITHOUT_ADAPTER = ("mra", "ssm", "rowwise", "gemm")
+
+
+def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:
+    """Make transformers models use our kernels. No kernel is loaded or built before a model's first forward pass.
+
+    Args:
+        model: the one model to switch, whatever it used before. By default every model is switched, present and future,
+            except where an implementation was asked for by name, as with `experts_implementation="eager"`.
+        kernels: the names of the kernels to use. By default, all that have an adapter.
+    """
+    _check_model(model)
+    for name in _names(kernels):
+        _adapter(name).enable(model)
+
+
+def disable(model: nn.Module | None = None) -> None:
+    """Undo `enable`: for all models, or for this one while the others keep our kernels."""
+    _check_model(model)
+    for name in _ADAPTERS:
+        _adapter(name).disable(model)
+
+
+def _adapter(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{name}")
+
+
+def _check_model(model: object) -> None:
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected a model (a torch.nn.Module) or None, got {type(model).__name__}; "
+            "pass a pipeline's model as pipe.model, and names of kernels as kernels=[...]"
+        )
+
+
+def _names(kernels: str | Iterable[str] | None) -> list[str]:
+    if kernels is None:
+        return list(_ADAPTERS)
+    if not isinstance(kernels, Iterable):
+        raise TypeError(f"expected kernels as a list of names, such as {list(_ADAPTERS)}, got {kernels!r}")
+    names = [kernels] if isinstance(kernels, str) else list(kernels)
+    for name in names:
+        if name not in _ADAPTERS:
+            problem = "has no transformers adapter in this release" if name in _WITHOUT_ADAPTER else "is unknown"
+            raise ValueError(f"expected kernels among {list(_ADAPTERS)}, got {name!r}, which {problem}; leave it out")
+    return names

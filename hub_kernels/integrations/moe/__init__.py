@@ -1,0 +1,5 @@
+"""The adapter for transformers' experts interface."""
+
+from .switch import disable, enable
+
+__all__ = ["disable", "enable"]

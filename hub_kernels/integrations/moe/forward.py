@@ -1,0 +1,71 @@
+"""The function that transformers calls in place of an experts module's `forward`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from ...ops.moe import moe_experts
+from .gates import gate_of
+
+STOCK_DEFAULT = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """[T, H], [T, k], [T, k] -> [T, H], in the dtype of `hidden_states`."""
+    # Read on each call, and only once: PEFT computes a new tensor at each access, and parallel wrappers swap them.
+    up_proj, down_proj = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
+    if not (is_plain(up_proj) and is_plain(down_proj)):
+        out: Tensor = ALL_EXPERTS_FUNCTIONS[STOCK_DEFAULT](experts, hidden_states, top_k_index, top_k_weights)
+        return out
+    if experts.is_transposed:
+        up_proj, down_proj = up_proj.mT, down_proj.mT
+
+    hidden = hidden_states
+    if hidden.dtype != up_proj.dtype and not torch.is_autocast_enabled(hidden.device.type):
+        hidden = hidden.to(up_proj.dtype)  # as stock does, for norms that are kept in float32
+    if getattr(experts, "has_post_expert_norm", False):
+        out = _run_with_norm(experts, hidden, up_proj, down_proj, top_k_index, top_k_weights)
+    else:
+        out = _run(experts, hidden, up_proj, down_proj, top_k_index, top_k_weights)
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def is_plain(weight: object) -> bool:
+    """Whether this is an ordinary tensor: quantised ones are narrower, or wrap their data and scales."""
+    return isinstance(weight, Tensor) and weight.dtype in _DTYPES and not hasattr(type(weight), "__tensor_flatten__")
+
+
+def _run(experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    up_bias = down_bias = None
+    if experts.has_bias:
+        up_bias = (experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias).to(up_proj.dtype)
+        down_bias = experts.down_proj_bias.to(down_proj.dtype)
+    activation, interleaved = gate_of(experts)
+    return moe_experts(
+        hidden,
+        up_proj,
+        down_proj,
+        index,
+        weights,
+        activation=activation,
+        gated=experts.has_gate,
+        interleaved=interleaved,
+        up_bias=up_bias,
+        down_bias=down_bias,
+    )
+
+
+def _run_with_norm(
+    experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index: Tensor, weights: Tensor
+) -> Tensor:
+    """The norm comes before the weighted sum, so each choice goes through the op as a token of its own."""
+    tokens, top_k = index.shape
+    ids = index.reshape(-1, 1)
+    ones = torch.ones_like(ids, dtype=torch.float32)
+    rows = _run(experts, hidden.repeat_interleave(top_k, dim=0), up_proj, down_proj, ids, ones)
+    local = (index >= 0) & (index < up_proj.shape[0])
+    normed: Tensor = experts._apply_post_expert_norm(rows, torch.where(local, index, 0).flatten())
+    return (normed.view(tokens, top_k, hidden.shape[1]) * torch.where(local, weights, 0)[..., None]).sum(1)

@@ -1,0 +1,138 @@
+"""Finds out whether the kernels can fuse an experts module's gate.
+
+A class's name says nothing about its formula, which a later transformers may change. So its `_apply_gate` is run once,
+on probe values, and compared with each formula that the kernels have. Whatever matches none runs unfused.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import activations
+
+from ...ops.moe import ClampedGate
+
+Activation = str | ClampedGate | Callable[[Tensor], Tensor]
+
+# By exact type: a subclass may compute something else.
+_ACTIVATIONS: dict[type | None, str] = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.FastGELUActivation: "gelu_tanh",
+    activations.AccurateGELUActivation: "gelu_tanh",
+    nn.ReLU: "relu",
+    activations.ReLUSquaredActivation: "relu2",
+    activations.LinearActivation: "identity",
+}
+
+# The attributes in which models keep a gate's constants. The probe values differ, to reveal which are read.
+_LIMITS = {"limit": 3.25, "swiglu_limit": 5.5}
+_ALPHAS = {"alpha": 1.375, "swiglu_alpha": 0.625}
+
+
+class _Formula(NamedTuple):
+    """An activation by name or, without a name, a clamped gate whose constants are in the named attributes."""
+
+    name: str = ""
+    interleaved: bool = False
+    limit: str = ""
+    alpha: str = ""
+    up_offset: float = 0.0
+    clamp_output: bool = False
+
+
+_BOTH = (False, True)
+_FORMULAS = (
+    *itertools.starmap(_Formula, itertools.product(dict.fromkeys(_ACTIVATIONS.values()), _BOTH)),
+    *itertools.starmap(_Formula, itertools.product([""], _BOTH, _LIMITS, ["", *_ALPHAS], (0.0, 1.0), _BOTH)),
+)
+_UNFUSED = -1
+
+
+def gate_of(experts: Any) -> tuple[Activation, bool]:
+    """The `activation` and `interleaved` arguments of the op. Constants are read anew, since they may be changed."""
+    act_fn = getattr(experts, "act_fn", None)
+    act_type = type(act_fn) if isinstance(act_fn, nn.Module) else nn.SiLU if act_fn is F.silu else None
+    if not experts.has_gate:
+        number = _recognise(None, act_type, False)
+        return (experts.act_fn if number == _UNFUSED else _FORMULAS[number].name), False
+    if "_apply_gate" in experts.__dict__:
+        return experts._apply_gate, False
+
+    unlimited = "limit" in experts.__dict__ and experts.limit is None
+    number = _recognise(type(experts)._apply_gate, act_type, unlimited)
+    if number == _UNFUSED:
+        return experts._apply_gate, False
+    name, interleaved, limit_name, alpha_name, up_offset, clamp_output = _FORMULAS[number]
+    if name:
+        return name, interleaved
+    limit, alpha = getattr(experts, limit_name), getattr(experts, alpha_name) if alpha_name else 1.0
+    if isinstance(limit, (int, float)) and isinstance(alpha, (int, float)) and limit > 0:
+        return ClampedGate(limit, alpha, up_offset, clamp_output), interleaved
+    return experts._apply_gate, False
+
+
+def _recognise(apply_gate: Callable[..., Tensor] | None, act_type: type | None, unlimited: bool) -> int:
+    """The formula's place in `_FORMULAS`. A number, because Dynamo takes that as a constant in every version."""
+    return _search(apply_gate, act_type, unlimited)
+
+
+# Keeps the probe out of compiled graphs, as `torch.compiler.assume_constant_result` does.
+_recognise._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@cache
+def _search(apply_gate: Callable[..., Tensor] | None, act_type: type | None, unlimited: bool) -> int:
+    name = _ACTIVATIONS.get(act_type)
+    if apply_gate is None:
+        return _FORMULAS.index(_Formula(name)) if name else _UNFUSED
+    # No probe shows all that a function does (to gradients, say), so anybody else's is always called.
+    if not _is_from_transformers(apply_gate):
+        return _UNFUSED
+    # The function gets a stand-in for the module. If it needs anything that is not there, it fails.
+    stand_in = SimpleNamespace(**_LIMITS, **_ALPHAS)
+    if name and act_type:
+        stand_in.act_fn = act_type().forward
+    if unlimited:
+        stand_in.limit = None
+    try:
+        pre = _probe()
+        expected = apply_gate(stand_in, pre.clone())
+        for number, formula in enumerate(_FORMULAS):
+            if formula.name in (name, "") and torch.allclose(_evaluate(formula, stand_in, pre), expected, 1e-5, 1e-9):
+                return number
+    except Exception:
+        return _UNFUSED
+    return _UNFUSED
+
+
+def _is_from_transformers(function: Callable[..., Tensor]) -> bool:
+    # `__module__` would be fooled by functools.wraps.
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
+
+
+def _probe() -> Tensor:
+    """Rows in which every pair of values, small to huge, meets as gate and up in either order of columns."""
+    sizes = [0.0, 0.25, 1.0, 2.0, 3.0, 4.0, 6.0, 12.0, 50.0, 1e3, 6e4]
+    values = sizes + [-size for size in sizes[1:]]
+    rows = [[gate, up, up, gate] for gate, up in itertools.product(values, values)]
+    rows += [[first, second, 1.5, -2.5] for first, second in itertools.product(values, values)]
+    return torch.tensor(rows, dtype=torch.float32, device="cpu")
+
+
+def _evaluate(formula: _Formula, stand_in: SimpleNamespace, pre: Tensor) -> Tensor:
+    gate, up = (pre[:, 0::2], pre[:, 1::2]) if formula.interleaved else pre.chunk(2, dim=1)
+    if formula.name:
+        activated: Tensor = stand_in.act_fn(gate)
+        return activated * up
+    limit, alpha = _LIMITS[formula.limit], _ALPHAS.get(formula.alpha, 1.0)
+    gate = gate if formula.clamp_output else gate.clamp(max=limit)
+    return (gate * torch.sigmoid(alpha * gate)).clamp(max=limit) * (up.clamp(-limit, limit) + formula.up_offset)
