@@ -1,0 +1,136 @@
+"""Finds and loads the demo's model. A fault of the user's is a `ValueError` that says what to do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
+
+from ..integrations.moe.switch import switchable_configs
+
+_HUB_TIMEOUT = 5  # seconds
+_MAX_TOKENS = 4096  # the comparison holds two sets of logits for every position
+
+# The default model's layers, but 4 of its 24, with a token for each byte.
+_RANDOM_MODEL: dict[str, Any] = {
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "attention_multiplier": 1 / 64,
+    "max_position_embeddings": _MAX_TOKENS,
+    "vocab_size": 256,
+    "eos_token_id": None,
+}
+
+
+class HubUnreachable(Exception):
+    """The model is not on this machine, and the Hub can't be asked for it."""
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    model: Any
+    tokenizer: Any | None  # None with random weights, whose tokens mean nothing
+
+    def encode(self, prompt: str, new_tokens: int) -> Tensor:
+        if self.tokenizer is None:
+            tokens = list(prompt.encode())
+        elif self.tokenizer.chat_template:
+            chat = [{"role": "user", "content": prompt}]
+            tokens = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        else:
+            tokens = self.tokenizer(prompt)["input_ids"]
+        if not tokens:
+            raise ValueError("the tokenizer made no tokens of the prompt; check that its files are with the model")
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        most = min(_MAX_TOKENS, context or _MAX_TOKENS)
+        if len(tokens) + new_tokens > most:
+            raise ValueError(
+                f"expected at most {most} tokens in all, got {len(tokens)} in the prompt and {new_tokens} new ones; "
+                "shorten --prompt or lower --max-new-tokens"
+            )
+        return torch.tensor([tokens], device=self.model.device)
+
+    def decode(self, tokens: list[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(map(str, tokens))
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def load(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+    """From a folder, else from the Hugging Face cache without a request, else from the Hub."""
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise ValueError(f"expected a folder written by save_pretrained, but {name} has no config.json")
+        return _load(str(folder), device, dtype, local_files_only=True)
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        raise ValueError(f"expected --model as a folder or a Hub id such as org/name, got {name!r}") from None
+    try:
+        return _load(name, device, dtype, local_files_only=True)
+    except OSError:  # not in the cache, or only in part
+        _ask_hub(name)
+    return _load(name, device, dtype, local_files_only=False)
+
+
+def random_model(device: torch.device, dtype: torch.dtype) -> LanguageModel:
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(GraniteMoeConfig(**_RANDOM_MODEL), dtype=dtype)
+    return LanguageModel(model.eval(), None)
+
+
+def _load(name: str, device: torch.device, dtype: torch.dtype, *, local_files_only: bool) -> LanguageModel:
+    options: dict[str, Any] = {"local_files_only": local_files_only, "trust_remote_code": False}
+    _check_experts(name, AutoConfig.from_pretrained(name, **options))
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {name} are damaged ({error}); save or download them again") from None
+    if not switchable_configs(model.modules()):
+        raise ValueError(f"expected a model with floating-point experts, but those of {name} are quantised")
+    return LanguageModel(model.to(device), AutoTokenizer.from_pretrained(name, **options))
+
+
+def _check_experts(name: str, config: Any) -> None:
+    """Build the model without weights, so that a useless one is refused before they are downloaded."""
+    if type(config) not in AutoModelForCausalLM._model_mapping:
+        raise ValueError(f"expected a model that generates text, but {name} is a {config.model_type}; choose another")
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    if not switchable_configs(skeleton.modules()):
+        raise ValueError(
+            f"expected a mixture-of-experts model, but {name} ({config.model_type}) has no layer that uses "
+            "transformers' experts interface; leave out --model, or choose a family such as Qwen3-MoE or OLMoE"
+        )
+
+
+def _ask_hub(name: str) -> None:
+    """One short request, because a download retries for minutes before it gives up."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_HUB_TIMEOUT)
+    except errors.GatedRepoError:
+        raise ValueError(f"{name} is gated; ask for access on its Hub page, then run `hf auth login`") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status >= 500 or status == 429:
+            raise HubUnreachable(f"the Hub answered with status {status}") from error
+        raise ValueError(
+            f"{name} is neither a folder nor a model that you can read on the Hub (status {status}); "
+            "check the spelling, and run `hf auth login` if it is private"
+        ) from None
+    except errors.OfflineModeIsEnabled as error:
+        raise HubUnreachable("HF_HUB_OFFLINE is set") from error
+    except Exception as error:  # the types depend on which HTTP library this huggingface_hub uses
+        raise HubUnreachable(f"the Hub can't be reached ({error})") from error
