@@ -65,7 +65,7 @@ def moe_experts(
             act = torch.where(used, apply_gate(torch.where(used, pre, 0), activation, gated, interleaved), 0)
         else:
             act = apply_gate(pre, activation, gated, interleaved)
-        out = Down.apply(act, down_proj, down_bias, scores, None, NO_GATE, *routing)
+        out = Down.apply(act, down_proj, down_bias, scores, None, gate_arguments("identity", False, False), *routing)
         return out
 
     gate = gate_arguments(activation, gated, interleaved)
