@@ -15,7 +15,7 @@ import hub_kernels
 from hub_kernels.cli.demo_measure import agreement, generate, now, our_kernels
 
 # Qwen3-30B-A3B with 4 of its 48 layers, and a twelfth of its vocabulary so that the head keeps its share of the time.
-REAL = {
+REAL: dict[str, Any] = {
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
     "num_experts": 128,

@@ -66,7 +66,7 @@ def _run(name: str, prompt: str, new_tokens: int, device_name: str | None, dtype
     from .. import get_kernel, loaded
     from . import demo_measure, demo_model
 
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     log.print(_plain(f"Loading {name}"), style="dim")
     try:
         language_model = demo_model.load(name, device, getattr(torch, dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig

@@ -35,7 +35,7 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
 
 def is_plain(weight: object) -> bool:
     """Whether this is an ordinary tensor: quantised ones are narrower, or wrap their data and scales."""
-    return isinstance(weight, Tensor) and weight.dtype in _DTYPES and not hasattr(type(weight), "__tensor_flatten__")
+    return isinstance(weight, Tensor) and weight.dtype in _DTYPES and not hasattr(weight, "__tensor_flatten__")
 
 
 def _run(experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index: Tensor, weights: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import activations
 
 from ...ops.moe import ClampedGate
@@ -104,13 +105,18 @@ def _search(apply_gate: Callable[..., Tensor] | None, act_type: type | None, unl
     if unlimited:
         stand_in.limit = None
     try:
-        pre = _probe()
-        expected = apply_gate(stand_in, pre.clone())
-        for number, formula in enumerate(_FORMULAS):
-            if formula.name in (name, "") and torch.allclose(_evaluate(formula, stand_in, pre), expected, 1e-5, 1e-9):
-                return number
+        with _disable_current_modes():  # export would make the probe fake, and selective checkpointing would record it
+            return _match(apply_gate, stand_in, name)
     except Exception:
         return _UNFUSED
+
+
+def _match(apply_gate: Callable[..., Tensor], stand_in: SimpleNamespace, name: str | None) -> int:
+    expected = apply_gate(stand_in, _probe())
+    pre = _probe()
+    for number, formula in enumerate(_FORMULAS):
+        if formula.name in (name, "") and torch.allclose(_evaluate(formula, stand_in, pre), expected, 1e-5, 1e-9):
+            return number
     return _UNFUSED
 
 

@@ -66,7 +66,7 @@ def disable(model: nn.Module | None) -> None:
         _for_all_models = False
         _switch_back(_alive(PreTrainedConfig))
         return
-    configs = [module.config for module in model.modules() if _is_experts(module)]
+    configs: list[Any] = [module.config for module in model.modules() if _is_experts(module)]
     _switch_back(configs)
     for config in configs:
         if config._experts_implementation == NAME:  # asked for by name

@@ -1,0 +1,182 @@
+"""`hub-kernels demo`, on tiny models and a stand-in for the Hub."""
+
+import http.server
+import json
+import socket
+import threading
+
+import pytest
+import tokenizers
+import torch
+import transformers
+import typer
+from huggingface_hub import constants
+from typer.testing import CliRunner
+
+from hub_kernels.cli import demo_model
+from hub_kernels.cli.demo import demo
+from hub_kernels.integrations.moe import forward
+
+WORDS = ["<unk>", "[bold]", "[/red]", ":smile:", "sky", "blue", "is", "the"]
+SIZES = {"vocab_size": len(WORDS), "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": None, "max_position_embeddings": 128}
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(demo)
+    return CliRunner().invoke(app, ["--max-new-tokens", "4", *map(str, arguments)], catch_exceptions=False)
+
+
+def save(config, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, WORDS[0]))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    return save(transformers.MixtralConfig(**SIZES, initializer_range=0.2), tmp_path_factory.mktemp("moe"))
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(demo_model, "_RANDOM_MODEL", demo_model._RANDOM_MODEL | SIZES | {"vocab_size": 256})
+
+
+def use_hub(monkeypatch, port):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(
+        demo_model, "hf_hub_url", lambda name, file: f"http://127.0.0.1:{port}/{name}/resolve/main/{file}"
+    )
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A Hub whose every answer has the status `hub.status` and the error code `hub.code`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.requests += 1
+            self.send_response(server.status)
+            self.send_header("X-Error-Code", server.code)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests = 0
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        use_hub(monkeypatch, server.server_port)
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_json_report(moe, device):
+    result = run("--model", moe, "--prompt", "the sky is", "--device", device, "--json")
+    report = json.loads(result.stdout)
+    assert (report["model"], report["random_weights"], report["prompt_tokens"]) == (str(moe), False, 3)
+    assert report["kernel"]["origin"] in ("installed", "cache", "download", "jit")
+    assert report["kernel"]["fallbacks"] == []
+    assert report["stock_implementation"] == forward.STOCK_DEFAULT
+    for side in (report["stock"], report["ours"]):
+        assert side["text"] == " ".join(WORDS[token] for token in side["tokens"])
+        assert len(side["tokens"]) == 4
+        assert min(side["prefill_rate"], side["decode_rate"]) > 0
+    assert report["agreement"]["positions"] == 7
+    assert 0 < report["agreement"]["mean_logit_difference"] < 0.05 * report["agreement"]["logit_std"]
+
+
+def test_a_wrong_kernel_shows_in_the_agreement(moe, monkeypatch):
+    monkeypatch.setattr(forward, "moe_experts", lambda hidden, *args, **kwargs: torch.zeros_like(hidden))
+    match = json.loads(run("--model", moe, "--json").stdout)["agreement"]
+    assert match["mean_logit_difference"] > 0.2 * match["logit_std"]
+
+
+def test_text_is_printed_as_text(moe):
+    result = run("--model", moe, "--prompt", "[bold] [/red] :smile: \x1b[2J", "--max-new-tokens", 1)
+    assert result.exit_code == 0
+    assert r"[bold] [/red] :smile: \x1b[2J" in result.stdout
+    assert all(word in result.stdout for word in ("Origin", "tokens/s", "too few tokens", "Agreement"))
+
+
+def assert_random_weights(result, reason):
+    assert result.exit_code == 0
+    assert reason in result.stderr
+    assert "Using a random-weight model" in result.stderr
+    assert json.loads(result.stdout)["random_weights"]
+
+
+def test_offline_mode_uses_random_weights():
+    assert_random_weights(run("--json"), "HF_HUB_OFFLINE")
+
+
+def test_no_network_uses_random_weights(monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        use_hub(monkeypatch, deaf.getsockname()[1])
+        assert_random_weights(run("--json"), "can't be reached")
+
+
+def test_a_failing_hub_is_asked_once(hub):
+    hub.status, hub.code = 503, ""
+    assert_random_weights(run("--json"), "status 503")
+    assert hub.requests == 1
+
+
+def test_a_cached_model_needs_no_request(hub, tmp_path):
+    repo = tmp_path / "hub" / "models--org--tiny"
+    save(transformers.MixtralConfig(**SIZES), repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("a" * 40)
+    assert json.loads(run("--model", "org/tiny", "--json").stdout)["model"] == "org/tiny"
+    assert hub.requests == 0
+
+
+def assert_error(result, message):
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert "random-weight" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [(401, "RepoNotFound", "check the spelling"), (404, "", "check the spelling"), (403, "GatedRepo", "is gated")],
+)
+def test_a_wrong_or_gated_id_is_an_error(hub, status, code, message):
+    hub.status, hub.code = status, code
+    assert_error(run("--model", "org/name"), message)
+
+
+def test_a_model_without_experts_is_refused_before_its_weights_are_read(tmp_path):
+    transformers.LlamaConfig(**SIZES).save_pretrained(tmp_path)
+    assert_error(run("--model", tmp_path), "expected a mixture-of-experts model")
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_a_damaged_folder_is_an_error(tmp_path, file):
+    save(transformers.MixtralConfig(**SIZES), tmp_path)
+    (tmp_path / file).write_text("{cut short")
+    assert_error(run("--model", tmp_path), "error: ")
+    (tmp_path / file).unlink()
+    assert_error(run("--model", tmp_path), file)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "./no/such/[folder]"], "a folder or a Hub id such as org/name, got './no/such/[folder]'"),
+        (["--model", ""], "a folder or a Hub id"),
+        (["--prompt", " "], "non-empty"),
+        (["--device", "cuda:99"], "expected --device among"),
+        (["--device", "cpu", "--dtype", "float16"], "bfloat16 or float32"),
+        (["--max-new-tokens", 128], "at most 128 tokens"),
+    ],
+)
+def test_bad_options(moe, arguments, message):
+    assert_error(run("--model", moe, *arguments), message)
