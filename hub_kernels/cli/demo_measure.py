@@ -54,7 +54,8 @@ def now(device: torch.device) -> float:
 
 
 def generate(model: Any, prompt: Tensor, max_new_tokens: int) -> Run:
-    _timed_generate(model, prompt, _WARM_UP_TOKENS)
+    # A GPU's attention library may prepare a plan for each new length, which would cost only whoever goes first.
+    _timed_generate(model, prompt, max_new_tokens if prompt.is_cuda else min(max_new_tokens, _WARM_UP_TOKENS))
     prefills = [_timed_generate(model, prompt, 1)[1][0] for _ in range(_PREFILL_RUNS - 1)]
     tokens, (prefill, *steps) = _timed_generate(model, prompt, max_new_tokens)
     prefill_rate = prompt.numel() / statistics.median([*prefills, prefill])
