@@ -1,4 +1,4 @@
-// Loads and stores of 16 bytes, and moves of 8x8 matrices between registers and shared memory.
+// Loads and stores of 16 bytes, and the layout of tiles in shared memory.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +41,15 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
 constexpr int kSwizzleBytes = 128;
 constexpr int kSwizzleWidth = 64;  // the same in 16-bit values
 
-__device__ __forceinline__ uint32_t swizzled(int row, int chunk) { return row * kSwizzleBytes + (chunk ^ row % 8) * 16; }
+__device__ __forceinline__ uint32_t swizzled(int row, int chunk) {
+  return row * kSwizzleBytes + (chunk ^ row % 8) * 16;
+}
+
+// A GEMM's operands come in blocks of 64 x 64. A step of its reduction is one block deep, and takes four slices.
+constexpr int kBlockBytes = kSwizzleWidth * kSwizzleBytes;
+constexpr int kStepDepth = 64, kSliceDepth = 16;
+
+// Which axis of an operand runs along the 128-byte rows of its blocks.
+enum class Major { kDepth, kWidth };
 
 }  // namespace hk

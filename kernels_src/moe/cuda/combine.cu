@@ -9,8 +9,8 @@ constexpr int kThreads = 128;
 
 // One thread makes 8 values of one token, with kBatch rows in flight.
 template <class T, int kBatch>
-__global__ void __launch_bounds__(kThreads)
-    combine_rows(const T* rows, const int* slot_row, Scores scores, T* out, int top_k, int width, int blocks_per_token) {
+__global__ void __launch_bounds__(kThreads) combine_rows(const T* rows, const int* slot_row, Scores scores, T* out,
+                                                         int top_k, int width, int blocks_per_token) {
   follow_previous_kernel();
   const int64_t token = blockIdx.x / blocks_per_token;
   const int col = (blockIdx.x % blocks_per_token * kThreads + threadIdx.x) * kVectorSize;

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kSpan = kWarpSize * kVectorSize;  // the values that a warp loads at once
 constexpr int kUpWarps = 4, kDownWarps = 8;
+constexpr int kDownRows = 8;
 
 template <class T>
 __device__ __forceinline__ const T* row_of(const Weights& weights, int expert, int row) {
@@ -22,7 +23,7 @@ __device__ __forceinline__ float bias_of(const Weights& weights, int expert, int
 
 // One warp makes one value of act[slot], from kRows = 2 weight rows if there is a gate, else from one.
 template <class T, int kRows, int kBatch>
-__global__ void __launch_bounds__(kUpWarps * kWarpSize)
+__global__ void __launch_bounds__(kUpWarps* kWarpSize)
     decode_up(const T* hidden, const Weights weights, const Choices choices, const Gate gate, T* act) {
   follow_previous_kernel();
   const int slots = choices.tokens * choices.top_k, depth = weights.in, width = weights.out / kRows;
@@ -60,19 +61,20 @@ __global__ void __launch_bounds__(kUpWarps * kWarpSize)
   });
 }
 
-// One block makes kRows values of out[token]. Its warps share out the pieces: one span of one of the token's slots.
-template <class T, int kRows, int kBatch>
-__global__ void __launch_bounds__(kDownWarps * kWarpSize)
+// One block makes kDownRows values of out[token]. Its warps share out the pieces: one span of one of the token's slots.
+template <class T>
+__global__ void __launch_bounds__(kDownWarps* kWarpSize)
     decode_down(const T* act, const Weights weights, const Choices choices, const Scores scores, T* out) {
+  constexpr int kBatch = 3;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int token = blockIdx.x % int(choices.tokens), first_row = blockIdx.x / int(choices.tokens) * kRows;
+  const int token = blockIdx.x % int(choices.tokens), first_row = blockIdx.x / int(choices.tokens) * kDownRows;
   const int depth = weights.in, spans = ceil_div(depth, kSpan), pieces = choices.top_k * spans;
   const int first_slot = token * choices.top_k;
 
-  float sums[kRows] = {};
+  float sums[kDownRows] = {};
   for (int base = 0; base < pieces; base += kBatch * kDownWarps) {
     int slot[kBatch], col[kBatch], expert[kBatch];
-    uint4 values[kBatch][kRows];
+    uint4 values[kBatch][kDownRows];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int piece = base + warp * kBatch + i;
@@ -83,7 +85,7 @@ __global__ void __launch_bounds__(kDownWarps * kWarpSize)
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < kDownRows; ++r) {
         values[i][r] = expert[i] < 0 ? uint4{} : load_once(row_of<T>(weights, expert[i], first_row + r) + col[i]);
       }
     }
@@ -95,21 +97,21 @@ __global__ void __launch_bounds__(kDownWarps * kWarpSize)
       const Floats x = widen<T>(load_vector(act + int64_t(slot[i]) * depth + col[i]));
       const float score = score_of<T>(scores, slot[i]);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < kDownRows; ++r) {
         const float bias = col[i] == 0 ? bias_of<T>(weights, expert[i], first_row + r) : 0;
         sums[r] = fmaf(score, dot(widen<T>(values[i][r]), x) + bias, sums[r]);
       }
     }
   }
 
-  __shared__ float partial[kDownWarps][kRows];
+  __shared__ float partial[kDownWarps][kDownRows];
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < kDownRows; ++r) {
     const float sum = warp_sum(sums[r]);
     if (lane == 0) partial[warp][r] = sum;
   }
   __syncthreads();
-  if (threadIdx.x >= kRows) return;
+  if (threadIdx.x >= kDownRows) return;
   float sum = 0;
   for (int w = 0; w < kDownWarps; ++w) sum += partial[w][threadIdx.x];
   out[token * weights.out + first_row + threadIdx.x] = T(sum);
@@ -123,11 +125,10 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
   with_half_type(out.dtype, [&](auto type) {
     using T = decltype(type);
     T* act = launch.context.scratch<T>(slots * down.in);
-    const int u = knob("K_UP", 4), d = knob("K_DOWN", 43);
-    launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : u == 2 ? decode_up<T, 2, 2> : u == 8 ? decode_up<T, 2, 8> : decode_up<T, 2, 4>,
+    launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : decode_up<T, 2, 4>,
            {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, static_cast<const T*>(hidden.data), up, choices, gate,
            act);
-    launch(d == 43 ? decode_down<T, 4, 3> : d == 23 ? decode_down<T, 2, 3> : d == 81 ? decode_down<T, 8, 1> : d == 41 ? decode_down<T, 4, 1> : decode_down<T, 8, 3>, {choices.tokens * down.out / (d / 10), kDownWarps * kWarpSize}, act, down, choices, scores,
+    launch(decode_down<T>, {choices.tokens * down.out / kDownRows, kDownWarps * kWarpSize}, act, down, choices, scores,
            static_cast<T*>(out.data));
   });
 }

@@ -8,38 +8,8 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// Eight gate values and their up values, as they lie in a row of the pre-activation or of its gradient.
 template <class T, Gating kGating>
-struct GateAndUp {
-  Floats gate{}, up{};
-
-  __device__ __forceinline__ void load(const T* row, int col, int width) {
-    if constexpr (kGating == Gating::kInterleaved) {
-      const Floats halves[] = {widen<T>(load_once(row + 2 * col)), widen<T>(load_once(row + 2 * col + kVectorSize))};
-#pragma unroll
-      for (int i = 0; i < kVectorSize; ++i) gate[i] = halves[i / 4][i % 4 * 2], up[i] = halves[i / 4][i % 4 * 2 + 1];
-    } else {
-      gate = widen<T>(load_once(row + col));
-      if constexpr (kGating == Gating::kHalves) up = widen<T>(load_once(row + width + col));
-    }
-  }
-
-  __device__ __forceinline__ void store(T* row, int col, int width) const {
-    if constexpr (kGating == Gating::kInterleaved) {
-      Floats halves[2];
-#pragma unroll
-      for (int i = 0; i < kVectorSize; ++i) halves[i / 4][i % 4 * 2] = gate[i], halves[i / 4][i % 4 * 2 + 1] = up[i];
-      store_vector(row + 2 * col, narrow<T>(halves[0]));
-      store_vector(row + 2 * col + kVectorSize, narrow<T>(halves[1]));
-    } else {
-      store_vector(row + col, narrow<T>(gate));
-      if constexpr (kGating == Gating::kHalves) store_vector(row + width + col, narrow<T>(up));
-    }
-  }
-};
-
-template <class T, Gating kGating>
-__global__ void __launch_bounds__(kWarps * kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize)
     gate_backward_rows(const T* pre, const Routing routing, const Scores scores, const Gate gate, T* grad_pre,
                        T* scaled_act, float* grad_scores, int width) {
   follow_previous_kernel();
@@ -51,14 +21,17 @@ __global__ void __launch_bounds__(kWarps * kWarpSize)
 
   const int slot = routing.row_slot[row];
   const float score = slot < 0 ? 0 : score_of<T>(scores, slot);
-  const int64_t pre_offset = row * width * (kGating == Gating::kNone ? 1 : 2);
+  constexpr int kVectors = kGating == Gating::kNone ? 1 : 2;
+  const int distance = kGating == Gating::kHalves ? width : kVectorSize;  // between the two vectors
   float grad_score = 0;
   for (int col = lane * kVectorSize; col < width; col += kWarpSize * kVectorSize) {
-    GateAndUp<T, kGating> input, grad;
+    const int64_t first = row * width * kVectors + (kGating == Gating::kInterleaved ? 2 * col : col);
+    GateAndUp grad{};
     Floats scaled{};
     if (slot >= 0) {
       const Floats g = widen<T>(load_once(scaled_act + row * width + col));
-      input.load(pre + pre_offset, col, width);
+      const uint4 vectors[] = {load_once(pre + first), kVectors == 2 ? load_once(pre + first + distance) : uint4{}};
+      const GateAndUp input = GateAndUp::split<kGating>(widen<T>(vectors[0]), widen<T>(vectors[1]));
       with_gate_math(gate, [&](auto math) {
 #pragma unroll
         for (int i = 0; i < kVectorSize; ++i) {
@@ -71,7 +44,9 @@ __global__ void __launch_bounds__(kWarps * kWarpSize)
         }
       });
     }
-    grad.store(grad_pre + pre_offset, col, width);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v)
+      store_vector(grad_pre + first + v * distance, narrow<T>(grad.joined<kGating>(v)));
     store_vector(scaled_act + row * width + col, narrow<T>(scaled));
   }
   grad_score = warp_sum(grad_score);

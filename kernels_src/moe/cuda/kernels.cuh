@@ -1,17 +1,10 @@
 // The launches from which moe.cu puts the ops together.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/arithmetic.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"
 #include "moe.h"
-
-inline int knob(const char* name, int fallback) {  // TUNING
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
 
 namespace hk::moe {
 
@@ -47,6 +40,12 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
 // The row-wise part of moe.h's down_backward. On entry scaled_act holds g.
 void gate_backward(const Launcher& launch, const Matrix& pre, const Routing& routing, const Scores& scores,
                    const Gate& gate, const Matrix& grad_pre, const Matrix& scaled_act, float* grad_scores);
+
+// The GEMMs, once a tier.
+namespace sm80 {
+void project(const Launcher& launch, const Projection& projection, const Routing& routing);
+void weight_grad(const Launcher& launch, const WeightGrad& operands, const Routing& routing);
+}  // namespace sm80
 
 namespace sm90 {
 template <class T>

@@ -8,9 +8,22 @@ Matrix scratch_matrix(Context& context, int64_t rows, int64_t cols, Dtype dtype)
   return {context.scratch_bytes(rows * cols * size_of(dtype)), rows, cols, dtype};
 }
 
+[[noreturn, maybe_unused]] void refuse_gpu() {
+  fail("this build of the moe kernel has no code for this GPU; run `hub-kernels doctor` to see which would fit");
+}
+
 void project(const Launcher& launch, const Projection& projection, const Routing& routing) {
-  HK_CHECK(launch.sm90a, "this build of the moe kernel has no code for this GPU; build it for this one");
-  with_half_type(projection.input.dtype, [&](auto type) { sm90::project<decltype(type)>(launch, projection, routing); });
+#ifdef HK_TIER_SM90A
+  if (launch.sm90a) {
+    return with_half_type(projection.input.dtype,
+                          [&](auto type) { sm90::project<decltype(type)>(launch, projection, routing); });
+  }
+#endif
+#ifdef HK_TIER_SM80
+  sm80::project(launch, projection, routing);
+#else
+  refuse_gpu();
+#endif
 }
 
 void project_and_combine(const Launcher& launch, const Matrix& act, const Weights& weights, const Routing& routing,
@@ -23,7 +36,6 @@ void project_and_combine(const Launcher& launch, const Matrix& act, const Weight
 // Decode reads an expert once for each slot that chose it, so it wins while few slots share an expert.
 bool suits_decode(const Choices& choices, const Weights& up, const Weights& down) {
   if (up.transposed() || down.transposed()) return false;
-  if (knob("K_DECODE", -1) >= 0) return knob("K_DECODE", 0);
   return choices.tokens == 1 || 2 * choices.tokens * choices.top_k <= up.experts;
 }
 
@@ -73,7 +85,16 @@ void down_backward(Context& context, const Matrix& grad_out, const Weights& weig
 
 void weight_grad(Context& context, const Matrix& by_row, const Matrix& by_token, const Routing& routing,
                  bool token_side_first, void* out) {
-  sm90::weight_grad(Launcher(context), {by_row, by_token, token_side_first, out}, routing);
+  const Launcher launch(context);
+  const WeightGrad operands{by_row, by_token, token_side_first, out};
+#ifdef HK_TIER_SM90A
+  if (launch.sm90a) return sm90::weight_grad(launch, operands, routing);
+#endif
+#ifdef HK_TIER_SM80
+  sm80::weight_grad(launch, operands, routing);
+#else
+  refuse_gpu();
+#endif
 }
 
 }  // namespace hk::moe

@@ -5,6 +5,8 @@ namespace hk::moe {
 namespace {
 
 constexpr int kSide = 16;  // squares along each side of a block's patch
+// A warp covers 4 x 8 squares, so that neither its loads nor its stores touch less than 64 bytes in a row.
+constexpr int kWarpCols = 8;
 
 template <class Element, int kSize>
 struct alignas(sizeof(Element) * kSize) Run {
@@ -13,15 +15,14 @@ struct alignas(sizeof(Element) * kSize) Run {
 
 // rows and cols count squares.
 template <class Element, int kSize>
-__global__ void __launch_bounds__(kSide * kSide)
-    transpose_squares(const Run<Element, kSize>* in, Run<Element, kSize>* out, int64_t rows, int64_t cols, int lane_cols) {
+__global__ void __launch_bounds__(kSide* kSide)
+    transpose_squares(const Run<Element, kSize>* in, Run<Element, kSize>* out, int64_t rows, int64_t cols) {
   follow_previous_kernel();
   const unsigned patch_cols = ceil_div(cols, kSide), patch_rows = ceil_div(rows, kSide);
   const int64_t expert = blockIdx.x / patch_cols / patch_rows;
-  // A warp covers 8 x 4 squares, so that neither its loads nor its stores touch less than 64 bytes in a row.
   const int t = threadIdx.x;
-  const int64_t row = int64_t(blockIdx.x / patch_cols % patch_rows) * kSide + t / lane_cols % kSide;
-  const int64_t col = int64_t(blockIdx.x % patch_cols) * kSide + t / (lane_cols * kSide) * lane_cols + t % lane_cols;
+  const int64_t row = int64_t(blockIdx.x / patch_cols % patch_rows) * kSide + t / kWarpCols % kSide;
+  const int64_t col = int64_t(blockIdx.x % patch_cols) * kSide + t / (kWarpCols * kSide) * kWarpCols + t % kWarpCols;
   if (row >= rows || col >= cols) return;
 
   Run<Element, kSize> square[kSize];
@@ -47,7 +48,7 @@ void transpose_as(const Launcher& launch, const void* in, void* out, int64_t exp
   }
   rows /= kSize, cols /= kSize;
   launch(transpose_squares<Element, kSize>, {experts * ceil_div(rows, kSide) * ceil_div(cols, kSide), kSide * kSide},
-         static_cast<const Vector*>(in), static_cast<Vector*>(out), rows, cols, knob("K_LANES", 4));
+         static_cast<const Vector*>(in), static_cast<Vector*>(out), rows, cols);
 }
 
 }  // namespace

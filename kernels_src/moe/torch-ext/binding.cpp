@@ -5,7 +5,8 @@
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("route(Tensor top_k_index, int experts) -> (Tensor, Tensor, Tensor)");
-  library.def("up(Tensor hidden, Tensor weight, Tensor? bias, " ROUTING ", " GATE ", bool keep_pre) -> (Tensor, Tensor)");
+  library.def("up(Tensor hidden, Tensor weight, Tensor? bias, " ROUTING ", " GATE
+              ", bool keep_pre) -> (Tensor, Tensor)");
   library.def("down(Tensor act, Tensor weight, Tensor? bias, Tensor? scores, " ROUTING ") -> Tensor");
   library.def(
       "experts(Tensor hidden, Tensor up_proj, Tensor down_proj, Tensor top_k_index, Tensor scores, Tensor? up_bias, "

@@ -51,7 +51,9 @@ inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& b
   check_width(weight, sizes[2], name);
   Weights weights{weight.data_ptr(), sizes[0], sizes[1], sizes[2], strides[0], strides[1], strides[2], nullptr};
 
-  const auto whole_steps = [&](int64_t stride) { return stride > 0 && stride * weight.element_size() % kByteAlign == 0; };
+  const auto whole_steps = [&](int64_t stride) {
+    return stride > 0 && stride * weight.element_size() % kByteAlign == 0;
+  };
   const bool readable = weights.transposed() ? weights.out_stride == 1 && whole_steps(weights.in_stride)
                                              : whole_steps(weights.out_stride);
   if (!readable || !whole_steps(weights.expert_stride) || !aligned(weights.data)) {

@@ -15,9 +15,8 @@ std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t expe
 }
 
 std::tuple<Tensor, Tensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row,
-                              int64_t activation, int64_t gating, double alpha, double limit, double up_offset,
-                              bool keep_pre) {
+                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row, int64_t activation,
+                              int64_t gating, double alpha, double limit, double up_offset, bool keep_pre) {
   Call call(hidden);
   const ScalarType dtype = hidden.scalar_type();
   const Routing routing = routing_of(call, offsets, row_slot, slot_row);

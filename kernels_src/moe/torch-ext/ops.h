@@ -13,9 +13,8 @@ using MaybeTensor = std::optional<Tensor>;
 std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t experts);
 
 std::tuple<Tensor, Tensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row,
-                              int64_t activation, int64_t gating, double alpha, double limit, double up_offset,
-                              bool keep_pre);
+                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row, int64_t activation,
+                              int64_t gating, double alpha, double limit, double up_offset, bool keep_pre);
 
 Tensor down(const Tensor& act, const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& scores,
             const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row);

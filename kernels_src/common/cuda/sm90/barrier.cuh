@@ -31,9 +31,13 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
-__device__ __forceinline__ void warpgroup_sync(int warpgroup) {
-  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
-}
+// One of a block's numbered barriers (1 to 15), at which a warpgroup and one more warp meet.
+struct Handshake {
+  int id;
+
+  __device__ __forceinline__ void signal() const { asm volatile("bar.arrive %0, 160;" ::"r"(id) : "memory"); }
+  __device__ __forceinline__ void wait() const { asm volatile("bar.sync %0, 160;" ::"r"(id) : "memory"); }
+};
 
 template <int kCount>
 __device__ __forceinline__ void give_up_registers() {

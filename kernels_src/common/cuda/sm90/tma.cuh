@@ -46,30 +46,21 @@ struct Corner {
   int batch, row, col;
 };
 
-// How soon L2 may drop the lines of a copy. The values are those that PTX's createpolicy gives.
-enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000, kLast = 0x14F0000000000000 };
-
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-__device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, Corner at, Barrier& barrier,
-                                         Eviction eviction = Eviction::kNormal) {
+__device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, Corner at, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(tile),
-      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "l"(uint64_t(eviction))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+      :
+      : "r"(tile), "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address())
       : "memory");
 }
 
 // One read from L2 fills the tile, and signals the barrier, in both blocks of a cluster of two.
-__device__ __forceinline__ void load_box_for_pair(uint32_t tile, const CUtensorMap& map, Corner at, Barrier& barrier,
-                                                  Eviction eviction = Eviction::kNormal) {
+__device__ __forceinline__ void load_box_for_pair(uint32_t tile, const CUtensorMap& map, Corner at, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(tile),
-      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "h"(uint16_t(0b11)),
-      "l"(uint64_t(eviction))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      :
+      : "r"(tile), "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "h"(uint16_t(0b11))
       : "memory");
 }
 
@@ -77,17 +68,15 @@ __device__ __forceinline__ void load_box_for_pair(uint32_t tile, const CUtensorM
 __device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t tile) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-               "r"(at.col), "r"(at.row), "r"(at.batch), "r"(tile)
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               :
+               : "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(tile)
                : "memory");
 }
 
-__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until all but the latest kPending commits of this thread have read their tiles.
-template <int kPending>
+// Waits until this thread's stores have read their tiles.
 __device__ __forceinline__ void wait_for_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace hk::sm90

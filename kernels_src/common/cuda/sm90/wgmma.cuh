@@ -9,12 +9,6 @@
 
 namespace hk::sm90 {
 
-constexpr int kSliceDepth = 16;                             // the reduction length of one instruction
-constexpr int kBlockBytes = kSwizzleWidth * kSwizzleBytes;  // a tile of 64 x 64
-
-// Which axis of an operand runs along the 128-byte rows of its tile.
-enum class Major { kDepth, kWidth };
-
 // A width-major operand that is wider than 64 continues in the next 64 x 64 block.
 __device__ __forceinline__ uint64_t describe_tile(uint32_t tile) {
   constexpr uint64_t kSwizzle128 = 1, kEightRows = 8 * kSwizzleBytes;
@@ -41,6 +35,23 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+// Writes the thread's share of 16 x 16 sums, those from sums[0] on, as four 8 x 8 matrices. Lane l gives the address
+// of row l % 8 of matrix l / 8. Odd matrices hold the sums' lower eight rows, and the last two their right half.
+template <class T, bool kTransposed>
+__device__ __forceinline__ void store_matrices(uint32_t address, const float* sums) {
+  const uint32_t a = pack<T>(sums[0], sums[1]), b = pack<T>(sums[2], sums[3]);
+  const uint32_t c = pack<T>(sums[4], sums[5]), d = pack<T>(sums[6], sums[7]);
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
+                 "r"(b), "r"(c), "r"(d)
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a), "r"(b),
+                 "r"(c), "r"(d)
+                 : "memory");
+  }
+}
+
 // The instruction names each of its N / 2 registers, and the text of an asm statement must be a literal.
 // clang-format off
 #define HK_TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -52,7 +63,6 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define HK_TEXT_112 HK_TEXT_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define HK_TEXT_128 HK_TEXT_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define HK_TEXT_144 HK_TEXT_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define HK_TEXT_160 HK_TEXT_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 
 #define HK_EIGHT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                     "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
@@ -65,7 +75,6 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define HK_SUMS_112 HK_SUMS_96, HK_EIGHT(48)
 #define HK_SUMS_128 HK_SUMS_112, HK_EIGHT(56)
 #define HK_SUMS_144 HK_SUMS_128, HK_EIGHT(64)
-#define HK_SUMS_160 HK_SUMS_144, HK_EIGHT(72)
 
 #define HK_WGMMA(N, TYPE, TILES, KEEP, MAJORS)                                                 \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0;\n"                           \
@@ -79,7 +88,7 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 // Starts one product into the first kWidth / 2 sums. Without `keep`, their old values are ignored.
 template <class T, int kWidth, Major kMajorA, Major kMajorB, int kCount>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], uint64_t a, uint64_t b, bool keep) {
-  static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 160 && kWidth / 2 <= kCount);
+  static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 144 && kWidth / 2 <= kCount);
   HK_WGMMA_CASE(16, "%8, %9", "%10", "%11, %12")
   HK_WGMMA_CASE(32, "%16, %17", "%18", "%19, %20")
   HK_WGMMA_CASE(48, "%24, %25", "%26", "%27, %28")
@@ -89,7 +98,6 @@ __device__ __forceinline__ void start_product(float (&sums)[kCount], uint64_t a,
   HK_WGMMA_CASE(112, "%56, %57", "%58", "%59, %60")
   HK_WGMMA_CASE(128, "%64, %65", "%66", "%67, %68")
   HK_WGMMA_CASE(144, "%72, %73", "%74", "%75, %76")
-  HK_WGMMA_CASE(160, "%80, %81", "%82", "%83, %84")
 }
 // clang-format on
 

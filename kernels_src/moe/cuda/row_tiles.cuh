@@ -1,24 +1,18 @@
 // How a projection is cut into tiles, and in which order they run.
 //
-// Weights take wgmma's fixed 64-row side and an expert's rows its variable side. The rows are spread evenly over as
-// few tiles as hold them, in groups of 16, so that almost no product is spent on padding.
+// An expert's rows are spread evenly over as few tiles as hold them, in groups of 16, so that almost no product is
+// spent on padding.
 #pragma once
 
-#include "common/cuda/sm90/pipeline.cuh"
-#include "cuda/kernels.cuh"
+#include "kernels.cuh"
 
-#ifndef MAX_GROUPS
-#define MAX_GROUPS 10
-#endif
-
-namespace hk::moe::sm90 {
+namespace hk::moe {
 
 constexpr int kGroupRows = kRowAlign;
-constexpr int kMaxGroups = MAX_GROUPS;  // 160 sums a thread, and four stages in shared memory
 
 struct alignas(16) RowTile {
   int expert;
-  int column;  // which 256 rows of the expert's weights
+  int column;  // which tile of the expert's output features
   int first_row;
   int groups;  // may be 0 in the second block of a cluster
 
@@ -26,6 +20,7 @@ struct alignas(16) RowTile {
 };
 
 // Finds tiles by their index, for a whole warp. Each lane looks at one of 32 consecutive experts.
+template <int kMaxGroups>
 class RowTileWalk {
  public:
   __device__ __forceinline__ RowTileWalk(const int* offsets, int experts, int columns, int cluster, int band)
@@ -75,4 +70,4 @@ class RowTileWalk {
   int first_row_, groups_, end_;  // of this lane's expert; end_ is the index after its last tile
 };
 
-}  // namespace hk::moe::sm90
+}  // namespace hk::moe

@@ -1,0 +1,152 @@
+// One tile of a GEMM on mma.sync, for any GPU from Ampere on: sums[128, 128] = a[128, K] @ b[128, K].T.
+//
+// Four warps take 64 x 64 each. Two stages of operands fill 64 KiB, so that two blocks fit on a data-centre GPU and
+// hide each other's epilogue. The sums end up in the same memory, where any thread can read any of them.
+#pragma once
+
+#include "common/cuda/memory.cuh"
+#include "common/cuda/numeric.cuh"
+
+namespace hk::sm80 {
+
+constexpr int kTileSide = 128;
+constexpr int kGemmThreads = 4 * kWarpSize;
+constexpr int kOperandBytes = 2 * kBlockBytes, kStageBytes = 2 * kOperandBytes;
+constexpr int kGemmSharedBytes = 2 * kStageBytes;
+static_assert(kTileSide * kTileSide * sizeof(float) <= kGemmSharedBytes);
+
+// In every block of 64 x 64, a thread copies one chunk of each of four rows.
+constexpr int kCopiesPerBlock = 4;
+__device__ __forceinline__ int copy_row(int i) { return threadIdx.x / 8 + 16 * i; }
+__device__ __forceinline__ int copy_col() { return threadIdx.x % 8 * kVectorSize; }
+
+__device__ __forceinline__ void copy_chunk(uint32_t block, int i, const void* source, bool valid) {
+  copy_async(block + swizzled(copy_row(0), threadIdx.x % 8) + i * 16 * kSwizzleBytes, source, valid);
+}
+
+// Copies the block at (row, col) of a matrix. What lies outside the matrix becomes zero.
+template <class T>
+__device__ __forceinline__ void copy_block(uint32_t block, const T* matrix, int rows, int cols, int64_t stride, int row,
+                                           int col) {
+  const T* source = matrix + (row + copy_row(0)) * stride + col + copy_col();
+#pragma unroll
+  for (int i = 0; i < kCopiesPerBlock; ++i, source += 16 * stride) {
+    const bool valid = row + copy_row(i) < rows && col + copy_col() < cols;
+    copy_chunk(block, i, valid ? source : matrix, valid);
+  }
+}
+
+// Reads 16 x 16 values of an operand. The registers are 8 x 8 matrices: 0 and 1 the lower and upper width of the first
+// half of the slice, 2 and 3 of the second.
+template <Major kMajor>
+__device__ __forceinline__ void load_fragment(uint32_t (&r)[4], uint32_t operand, int first, int slice) {
+  const int lane = threadIdx.x % kWarpSize, upper = lane / 8 % 2, second = lane / 16;
+  if constexpr (kMajor == Major::kDepth) {
+    const uint32_t address = operand + first * kSwizzleBytes + swizzled(8 * upper + lane % 8, 2 * slice + second);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address));
+  } else {
+    const uint32_t address = operand + first / 64 * kBlockBytes + slice * kSliceDepth * kSwizzleBytes +
+                             swizzled(8 * second + lane % 8, first % 64 / 8 + upper);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address));
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define HK_MMA(TYPE)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsBFloat16<T>) {
+    HK_MMA("bf16");
+  } else {
+    HK_MMA("f16");
+  }
+#undef HK_MMA
+}
+
+template <class T, Major kMajorA, Major kMajorB>
+class GemmTile {
+ public:
+  __device__ __forceinline__ explicit GemmTile(char* shared_memory) : memory_(shared_memory) {}
+
+  // load(a, b, step) starts the copies of one step. Only the first `groups` times 16 rows of `a` are multiplied.
+  template <class Load>
+  __device__ __forceinline__ void multiply(int steps, int groups, Load load) {
+    const auto stage = [&](int step) { return shared_address(memory_) + step % 2 * kStageBytes; };
+    const int own_groups = (groups + 1 - warp_row()) / 2;
+    float sums[4][8][4] = {};
+    if (steps > 0) load(stage(0), stage(0) + kOperandBytes, 0);
+    for (int step = 0; step < steps; ++step) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      __syncthreads();
+      if (step + 1 < steps) load(stage(step + 1), stage(step + 1) + kOperandBytes, step + 1);
+      multiply_stage<4>(sums, stage(step), own_groups);
+    }
+    __syncthreads();
+    share(sums, own_groups);
+    __syncthreads();
+  }
+
+  // Eight sums, from a column that is a multiple of 8.
+  __device__ __forceinline__ Floats sums_at(int row, int col) const {
+    const float4 low = *reinterpret_cast<const float4*>(sum_address(row, col));
+    const float4 high = *reinterpret_cast<const float4*>(sum_address(row, col + 4));
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+ private:
+  // The two rows of warps take the groups in turn, so that a short tile is still shared evenly.
+  static __device__ __forceinline__ int warp_row() { return threadIdx.x / kWarpSize / 2; }
+  static __device__ __forceinline__ int first_row(int group) { return (2 * group + warp_row()) * 16; }
+  static __device__ __forceinline__ int first_col() { return threadIdx.x / kWarpSize % 2 * 64; }
+
+  template <int kGroups>
+  static __device__ __forceinline__ void multiply_stage(float (&sums)[4][8][4], uint32_t stage, int groups) {
+    if (groups < kGroups) {
+      if constexpr (kGroups > 1) multiply_stage<kGroups - 1>(sums, stage, groups);
+      return;
+    }
+#pragma unroll
+    for (int slice = 0; slice < kStepDepth / kSliceDepth; ++slice) {
+      uint32_t a[kGroups][4], b[4][4];
+#pragma unroll
+      for (int m = 0; m < kGroups; ++m) load_fragment<kMajorA>(a[m], stage, first_row(m), slice);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) load_fragment<kMajorB>(b[n], stage + kOperandBytes, first_col() + 16 * n, slice);
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+#pragma unroll
+        for (int m = 0; m < kGroups; ++m) mma<T>(sums[m][n], a[m], b[n / 2][n % 2], b[n / 2][n % 2 + 2]);
+      }
+    }
+  }
+
+  // Permuted so that neither share() nor sums_at() has bank conflicts.
+  __device__ __forceinline__ float* sum_address(int row, int col) const {
+    return reinterpret_cast<float*>(memory_) + row * kTileSide + (col ^ row % 4 * 8 ^ col / 32 % 2 * 4);
+  }
+
+  __device__ __forceinline__ void share(const float (&sums)[4][8][4], int groups) {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      if (m >= groups) break;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int n = i / 2, lower = i % 2;
+        float* address = sum_address(first_row(m) + 8 * lower + lane / 4, first_col() + 8 * n + lane % 4 * 2);
+        *reinterpret_cast<float2*>(address) = {sums[m][n][2 * lower], sums[m][n][2 * lower + 1]};
+      }
+    }
+  }
+
+  char* memory_;
+};
+
+}  // namespace hk::sm80

@@ -1,0 +1,110 @@
+// A persistent, warp-specialised GEMM kernel. The problem is a struct with these members:
+//
+//   Tile, kMaxWidth                a 16-byte record with valid(), and the most rows of `b` in a tile
+//   cluster, tile_counter          1 or 2 blocks a cluster; an int in global memory that starts at zero
+//   tile_order()                   a function (index, rank in the cluster) -> Tile
+//   gathers()                      whether `b` comes from gather() instead of load()
+//   steps(tile), result_stages()   how many stages a tile takes for operands and for results
+//   load(Loader&, tile, step), gather(Gatherer&, tile), consume(Consumer&, tile), store(Storer&, tile)
+#pragma once
+
+#include "common/cuda/sm90/pipeline.cuh"
+
+namespace hk::sm90 {
+
+// Warpgroup 0 gathers. Warpgroup 1 has the warps below. The rest are consumers.
+constexpr int kLoadWarp = 4, kSchedulerWarp = 5, kFirstStoreWarp = 6, kFirstConsumerWarp = 8;
+constexpr int kGemmThreads = (2 + kConsumers) * kWarpgroupSize;
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 216;
+
+template <class Problem>
+using RingFor = Ring<typename Problem::Tile, Problem::kMaxWidth>;
+
+template <class Problem>
+__device__ __forceinline__ void init_ring(RingFor<Problem>& ring, const Problem& problem) {
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      ring.loaded[stage].init(1 + (problem.gathers() ? kWarpgroupSize : 0));
+      ring.consumed[stage].init(problem.cluster * kConsumers * kWarpsPerGroup);
+    }
+    const int readers = 1 + kConsumers * (kWarpsPerGroup + 1) + (problem.gathers() ? kWarpsPerGroup : 0);
+    ring.mailbox.init(problem.cluster * readers);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  cluster_sync();
+}
+
+template <class Tile, class Work>
+__device__ __forceinline__ void for_each_tile(TileMailbox<Tile>& mailbox, Work work) {
+  Tile tile;
+  for (int round = 0; (tile = mailbox.take(round)).valid(); ++round) work(tile);
+}
+
+template <class Problem>
+__device__ __forceinline__ void load_tiles(RingFor<Problem>& ring, const Problem& problem) {
+  // The next tile is claimed as late as still hides the claim's latency, which balances the clusters best.
+  constexpr int kClaimLead = 6;
+  Loader<RingFor<Problem>> loader(ring, problem.cluster);
+  typename Problem::Tile tile;
+  for (int round = 0; (tile = ring.mailbox.peek(round)).valid(); ++round) {
+    const int steps = problem.steps(tile);
+    if (steps < kClaimLead) ring.mailbox.release();
+    for (int step = 0; step < steps; ++step) {
+      if (step == steps - kClaimLead) ring.mailbox.release();
+      problem.load(loader, tile, step);
+      loader.finish_step();
+    }
+    for (int i = 0; i < problem.result_stages(); ++i) loader.leave_for_results();
+  }
+}
+
+template <class Problem>
+__device__ __forceinline__ void gather_tiles(RingFor<Problem>& ring, const Problem& problem) {
+  Gatherer<RingFor<Problem>> gatherer(ring, problem.cluster);
+  for_each_tile(ring.mailbox, [&](const auto& tile) {
+    problem.gather(gatherer, tile);
+    for (int i = 0; i < problem.result_stages(); ++i) gatherer.leave_for_results();
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <class Problem>
+__global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ Problem problem) {
+  extern __shared__ __align__(1024) char shared_memory[];
+  auto& ring = *reinterpret_cast<RingFor<Problem>*>(shared_memory);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  init_ring(ring, problem);
+  follow_previous_kernel();
+
+  if (warp >= kFirstConsumerWarp) {
+    take_registers<kConsumerRegisters>();
+    Consumer consumer(ring, problem.cluster, (warp - kFirstConsumerWarp) / kWarpsPerGroup);
+    for_each_tile(ring.mailbox, [&](const auto& tile) { problem.consume(consumer, tile); });
+    consumer.finish();
+  } else {
+    give_up_registers<kProducerRegisters>();
+    if (warp >= kFirstStoreWarp) {
+      Storer storer(ring, problem.cluster, warp - kFirstStoreWarp);
+      for_each_tile(ring.mailbox, [&](const auto& tile) {
+        storer.skip(problem.steps(tile));
+        problem.store(storer, tile);
+      });
+    } else if (warp == kSchedulerWarp) {
+      if (cluster_rank() == 0)
+        schedule_tiles(ring.mailbox, problem.tile_counter, problem.cluster, problem.tile_order());
+    } else if (warp == kLoadWarp) {
+      if (elect_one()) load_tiles(ring, problem);
+    } else if (problem.gathers()) {
+      gather_tiles(ring, problem);
+    }
+  }
+  cluster_sync();  // the other block may still signal this one's barriers
+}
+
+template <class Problem>
+void launch_gemm(const Launcher& launch, const Problem& problem) {
+  const int blocks = launch.multiprocessors / problem.cluster * problem.cluster;
+  launch(gemm<Problem>, {blocks, kGemmThreads, sizeof(RingFor<Problem>), problem.cluster}, problem);
+}
+
+}  // namespace hk::sm90
