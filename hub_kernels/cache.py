@@ -50,6 +50,11 @@ def root() -> Path:
     return settings.cache_folder() / f"v{FORMAT}"
 
 
+def objects_folder() -> Path:
+    """Object files of earlier builds."""
+    return root() / "objects"
+
+
 def scopes() -> list[str]:
     """A scope holds the entries of one kernel name or one repo."""
     return [folder.name for folder in children(root() / "kernels")]
@@ -76,7 +81,7 @@ def read_entry(folder: Path) -> Entry:
         return Entry(folder, document["kind"], folder / document["payload"], document["content-hash"], provenance)
 
 
-def add(scope: str, kind: str, payload: Path, provenance: Provenance, *, key: str) -> Entry:
+def add(scope: str, kind: str, payload: Path, provenance: Provenance, *, key: object) -> Entry:
     """Move a folder from `workspace()` into the cache. If another process was first, its entry is the result."""
     staged = Path(tempfile.mkdtemp(dir=payload.parent)) / "entry"
     staged.mkdir()
@@ -94,7 +99,7 @@ def add(scope: str, kind: str, payload: Path, provenance: Provenance, *, key: st
     try:
         staged.rename(folder)
     except OSError:
-        if not _is_sound(folder):
+        if not is_sound(folder):
             remove(folder)
             staged.rename(folder)
     return read_entry(folder)
@@ -124,12 +129,12 @@ def workspace() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def abandoned_workspaces() -> list[Path]:
-    """What killed processes left behind."""
+def workspaces(*, abandoned: bool = False) -> list[Path]:
+    """Work in progress, and what killed processes left behind."""
     found = []
     for folder in children(root() / "tmp"):
         with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+            if not abandoned or time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
                 found.append(folder)
     return found
 
@@ -165,7 +170,7 @@ def _hash_folder(folder: Path) -> str:
     return content_hash(digest_files(folder))
 
 
-def _is_sound(folder: Path) -> bool:
+def is_sound(folder: Path) -> bool:
     try:
         read_entry(folder).verify()
     except (KernelError, OSError):

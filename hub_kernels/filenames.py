@@ -27,6 +27,12 @@ def distribution(build: Build) -> str:
     return prefix(build.name) + "_".join([build.variant.backend_tag, *(arch.tag for arch in build.archs)])
 
 
+def is_distribution_of(name: str | None, text: str) -> bool:
+    """Is this the name of a distribution, or of the source archive, of this kernel? None stands for any."""
+    kernel = prefix(name) if name else r"hub_kernels_\w+_"
+    return bool(re.fullmatch(kernel + r"(?:[a-z]+|cu\d+(?:_sm\w+)+)", text.lower().replace("-", "_")))
+
+
 def wheel_version(build: Build) -> str:
     variant = build.variant
     label = f"+torch{compact(variant.torch)}{'' if variant.cxx11 else '.cxx98'}" if variant.kind == "torch" else ""

@@ -18,15 +18,15 @@ class Pin(NamedTuple):
 
     def refusal(self, build: Build, *, compiled_here: bool = False) -> str | None:
         """A build whose content hash is not known yet passes, and is checked again once it is."""
-        if build.version != self.version:
-            return f"the lock file pins version {show(self.version)}"
-        if compiled_here:
-            return self.source_refusal(build.variant.backend, build.source_hash)
+        if compiled_here or build.version != self.version:
+            return self.source_refusal(build.version, build.variant.backend, build.source_hash)
         if build.content_hash and build.content_hash not in self.builds.values():
             return "its content hash is not in the lock file"
         return None
 
-    def source_refusal(self, backend: str, source_hash: str) -> str | None:
+    def source_refusal(self, version: Version, backend: str, source_hash: str) -> str | None:
+        if version != self.version:
+            return f"the lock file pins version {show(self.version)}"
         return None if self.sources.get(backend) == source_hash else "its source hash is not in the lock file"
 
 

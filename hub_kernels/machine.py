@@ -6,10 +6,10 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from .archs import Arch, best_arch, parse_archs
+from .archs import Arch, best_arch, parse_arch, parse_archs
 from .errors import KernelError
 from .variants import Machine
-from .versions import Version
+from .versions import Version, parse_version, show
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +40,32 @@ def this_machine(device: "torch.device | str | int | None" = None) -> Machine:
         cuda=_major_minor(torch.version.cuda) if torch.version.cuda else None,
         gpu=torch.cuda.get_device_capability(device) if torch.cuda.is_available() else None,
     )
+
+
+def described_machine(text: str) -> Machine:
+    """Reads "cuda=13.0,gpu=9.0,torch=2.11,glibc=2.31,cpu=x86_64". What it leaves out is as on this machine's CPU."""
+    machine = this_machine("cpu")
+    for entry in filter(None, (part.strip() for part in text.split(","))):
+        key, _, value = (part.strip() for part in entry.partition("="))
+        if key == "cpu" and value in ("x86_64", "aarch64"):
+            machine = machine._replace(cpu=value)
+        elif key == "gpu":
+            machine = machine._replace(gpu=parse_arch(value).capability)
+        elif key in ("cuda", "torch", "glibc") and len(version := parse_version(value)) > 1:
+            machine = machine._replace(**{key: version[:2]})  # type: ignore[arg-type]
+        else:
+            raise KernelError(
+                f"expected entries like cuda=13.0,gpu=9.0,torch=2.11,glibc=2.31,cpu=x86_64, got {entry!r}"
+            )
+    if bool(machine.cuda) != bool(machine.gpu):
+        raise KernelError(f"expected both cuda= (torch's CUDA version) and gpu=, or neither, got {text!r}")
+    return machine._replace(backend="cuda" if machine.gpu else "cpu", system="linux")
+
+
+def target_text(machine: Machine) -> str:
+    """The description that `described_machine` reads."""
+    versions = {key: getattr(machine, key) for key in ("cuda", "gpu", "torch", "glibc")}
+    return ",".join([*(f"{key}={show(value)}" for key, value in versions.items() if value), f"cpu={machine.cpu}"])
 
 
 def listed_archs() -> tuple[Arch, ...]:

@@ -1,4 +1,4 @@
-"""Every run gets a cache of its own, unless the caller names one, so `moe` is built once and no real cache is touched."""
+"""A run has one cache of its own, unless the caller names one: `moe` is built once, and no real cache is touched."""
 
 import os
 import shutil

@@ -41,10 +41,6 @@ def build_library(plan: Plan, folder: Path, *, verbose: bool = False) -> Path:
     return library
 
 
-def objects_folder() -> Path:
-    return cache.root() / "objects"
-
-
 def _copy_source(plan: Plan, top: Path) -> Path:
     source, backend = plan.source, plan.build.variant.backend
     files = source.native_files(backend)
@@ -59,7 +55,7 @@ def _copy_source(plan: Plan, top: Path) -> Path:
 
 def _restore(output: Path) -> bool:
     """Reuse the object of an earlier build, so that an edit recompiles only the files that it touches."""
-    for kept in objects_folder().glob(f"{output.stem}-*.o"):
+    for kept in cache.objects_folder().glob(f"{output.stem}-*.o"):
         with suppress(OSError):
             shutil.copyfile(kept, output)
             if kept.name == _kept_name(output):
@@ -70,8 +66,8 @@ def _restore(output: Path) -> bool:
 
 def _keep(output: Path) -> None:
     with suppress(OSError, KernelError), cache.workspace() as staging:
-        objects_folder().mkdir(exist_ok=True)
-        Path(shutil.copy(output, staging)).rename(objects_folder() / _kept_name(output))
+        cache.objects_folder().mkdir(exist_ok=True)
+        Path(shutil.copy(output, staging)).rename(cache.objects_folder() / _kept_name(output))
 
 
 def _kept_name(output: Path) -> str:

@@ -213,8 +213,12 @@ def _check(table: object, where: str, schema: dict[str, type], *required: str) -
         if key not in schema:
             raise KernelError(f"{where} has the unknown key {key!r}; expected one of {', '.join(sorted(schema))}")
         kind = schema[key]
-        if kind is not object and (type(value) is not kind or (kind is list and {*map(type, value)} - {str})):
+        if kind is not object and not _is_of(value, kind):
             raise KernelError(f"{where}: expected {key} to be {_TYPE_NAMES[kind]}, got {value!r}")
     for key in required:
         if key not in table:
             raise KernelError(f"{where} lacks the key {key!r}")
+
+
+def _is_of(value: object, kind: type) -> bool:
+    return type(value) is kind and (not isinstance(value, list) or all(isinstance(item, str) for item in value))

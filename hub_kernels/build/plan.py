@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..archs import Arch, show_archs
 from ..errors import KernelError
+from ..machine import this_machine
 from ..metadata import hash_of
 from ..variants import UNIVERSAL, Build, Machine, Variant
 from ..versions import Version, show
@@ -48,9 +49,11 @@ def plan_build(source: Source, machine: Machine, archs: Sequence[Arch] = ()) -> 
     _check_supported(manifest, machine)
     if manifest.framework == "torch-noarch":
         return Plan(source, _identify(source, Variant("noarch", backend), (), ()))
+    _check_buildable_here(manifest, machine)
     toolchain.check_bounds("torch", machine.torch, manifest.bounds("torch"))
     toolchain.check_bounds("torch", machine.torch, (manifest.stable_abi(backend), None))
-    cuda, built_archs = None, ()  # type: Cuda | None, tuple[Arch, ...]
+    cuda: Cuda | None = None
+    built_archs: tuple[Arch, ...] = ()
     tables: dict[Table, tuple[Arch, ...]] = dict.fromkeys(manifest.tables_for(backend), ())
     if backend == "cuda":
         choose_targets(list(tables), archs)  # A GPU that the kernel cannot serve is a better reason than "no nvcc".
@@ -85,13 +88,27 @@ def _check_supported(manifest: Manifest, machine: Machine) -> None:
             raise KernelError(f"[kernel.{table.name}]: the language {table.language!r} is not supported; expected cpp")
 
 
+def _check_buildable_here(manifest: Manifest, machine: Machine) -> None:
+    """The machine may be a described one, but the compiler and torch's headers are this one's."""
+    here = this_machine("cuda" if machine.backend == "cuda" else "cpu")
+    if machine.cpu != here.cpu:
+        raise KernelError(f"a build for {machine.cpu} cannot be made on {here.cpu}")
+    if manifest.stable_abi(machine.backend):
+        return
+    if machine.backend == "cuda" and not here.cuda:
+        raise KernelError(f"{manifest.name} does not use torch's stable ABI, so it needs a CUDA build of torch")
+    if (machine.torch, machine.cxx11) != (here.torch, here.cxx11):
+        raise KernelError(
+            f"{manifest.name} does not use torch's stable ABI, so it needs torch {show(machine.torch)} here"
+        )
+
+
 def _cuda_toolkit(manifest: Manifest, machine: Machine) -> Cuda:
     stable = manifest.stable_abi("cuda")
-    if not stable and not machine.cuda:
-        raise KernelError(f"{manifest.name} does not use torch's stable ABI, so it needs a CUDA build of torch")
     cuda = toolchain.find_cuda(machine.cuda)
     toolchain.check_bounds("CUDA", cuda.version, manifest.bounds("cuda"))
-    if not stable and machine.cuda and cuda.version[0] != machine.cuda[0]:
+    # The stable ABI leaves CUDA's version free, but a first-use build has to run on the driver that torch runs on.
+    if machine.cuda and cuda.version[0] != machine.cuda[0] and (not stable or cuda.version > machine.cuda):
         raise KernelError(f"expected nvcc {machine.cuda[0]}.x to match torch, got {show(cuda.version)}. Set CUDA_HOME.")
     return cuda
 

@@ -43,11 +43,6 @@ class Source:
                 raise KernelError(f"{self.name} needs {path} in {self.folder}: {error.strerror}") from error
         return self._contents[path]
 
-    @property
-    def has_reference(self) -> bool:
-        """A package that reports its own fallbacks can run without its library."""
-        return b"set_fallback_handler" in self.read(f"{self.package}/__init__.py")
-
     def package_files(self) -> list[str]:
         self.read(f"{self.package}/__init__.py")
         endings = "" if self.manifest.framework != "torch" else tuple(f".{ending}" for ending in self.manifest.pyext)
@@ -116,6 +111,12 @@ def read_unpacked_source(top: Path) -> Source:
     if not folder.is_relative_to(top.resolve()):
         raise KernelError(f"the source archive names the folder {record['folder']!r}, which is outside it")
     return Source(folder, version)
+
+
+def runs_without_library(package: Path) -> bool:
+    """A package that reports its own fallbacks is its own reference."""
+    start = package / "__init__.py"
+    return start.is_file() and b"set_fallback_handler" in start.read_bytes()
 
 
 def ops_module_text(namespace: str, library: str | None) -> str:

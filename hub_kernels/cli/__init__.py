@@ -8,10 +8,15 @@ from .. import __version__
 from ..errors import KernelError
 from .build import build
 from .demo import demo
+from .hub import index, publish
+from .install import install, lock
+from .new import new
+from .status import cache_command, doctor, list_command
+from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for _command in (demo, build):
+for _command in (demo, new, build, publish, index, install, lock, list_command, doctor, verify, cache_command):
     app.command(_command.__name__.removesuffix("_command"))(_command)
 
 

@@ -10,6 +10,7 @@ from ..archs import Arch, parse_archs
 from ..build import workspace
 from ..build.manifest import MANIFEST
 from ..build.source import Source
+from ..documents import read_toml
 from ..errors import KernelError
 from ..loader.request import is_path
 from ..machine import listed_archs, this_machine
@@ -62,8 +63,6 @@ def build(
 
 
 def _default_kernels() -> list[str]:
-    from ..documents import read_toml
-
     return ["."] if Path(MANIFEST).is_file() and "workspace" not in read_toml(Path(MANIFEST)) else workspace.members()
 
 

@@ -1,16 +1,22 @@
 """What the commands share: options, and output for people or as JSON."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from ..variants import Build
+from ..versions import show
 
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 Sources = Annotated[
     list[str] | None,
     typer.Option("--source", help="A folder of wheels, hf://org/repo or an index URL. Replaces the configured ones."),
 ]
+Version = Annotated[str | None, typer.Option(help='A major version such as 1, or a range such as ">=1.2,<2".')]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub repo.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow Hub repos that are not otherwise trusted.")]
 Device = Annotated[str | None, typer.Option(help="As in cpu or cuda:1. By default the GPU, or else the CPU.")]
 
@@ -19,13 +25,30 @@ def print_json(report: object) -> None:
     print(json.dumps(report, indent=2, default=str))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_reports(reports: Sequence[Mapping[str, object]], *, as_json: bool) -> None:
+    """A list of JSON objects, or a table with a column for each key."""
+    if as_json:
+        print_json(reports)
+    if as_json or not reports:
+        return
+
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+    table = Table(*(Column(key, overflow="fold") for key in reports[0]), box=None, pad_edge=False)
+    for report in reports:
+        table.add_row(*(Text(" ".join(cell) if isinstance(cell, list) else str(cell)) for cell in report.values()))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def build_report(build: Build, folder: Path, origin: str) -> dict[str, object]:
+    return {
+        "name": build.name,
+        "version": show(build.version),
+        "variant": str(build.variant),
+        "archs": [str(arch) for arch in build.archs],
+        "origin": origin,
+        "path": folder,
+    }

@@ -1,15 +1,16 @@
 """The cold path: downloads and builds, each of which ends as a cache entry."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 
 from .. import cache, settings
 from ..build.source import Source, read_unpacked_source
 from ..errors import KernelError
-from ..metadata import verify_build
+from ..metadata import to_record, verify_build
 from ..sources import HUB_SCHEME, open_shelf
 from ..sources.shelf import Shelf, without_secrets
-from ..variants import rank
+from ..variants import misfit, rank
 from ..versions import Version, show
 from .candidates import Candidate, Found, entry_refusal
 from .request import Request
@@ -21,6 +22,7 @@ class Acquirer:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.shelves: list[Shelf] = []
+        self._asked: set[str] = set()
 
     def downloads(self) -> Iterator[Candidate]:
         for source in self.request.sources:
@@ -30,6 +32,8 @@ class Acquirer:
             except (KernelError, OSError) as error:
                 yield Candidate(place, "download", str(error))
                 continue
+            for name in shelf.unsupported:
+                yield Candidate(f"{name} in {place}", "download", "only torch variants are supported")
             if not shelf.builds:
                 yield Candidate(place, "download", f"it has no wheel of {self.request.name}")
             ranked = sorted(shelf.builds.items(), key=lambda pair: rank(pair[1], self.request.machine), reverse=True)
@@ -42,7 +46,7 @@ class Acquirer:
         refusal = None
         if not settings.jit():
             refusal = "HUB_KERNELS_JIT=0 forbids compiling"
-        elif not (self.request.source or self._archives() or _cached_source(self.request)):
+        elif not self.has_source():
             refusal = _NO_SOURCE
         elif probe and (source := self.request.source):
             from ..build.plan import plan_build
@@ -55,6 +59,7 @@ class Acquirer:
         return Candidate("a build from source", "jit", refusal, self._build)
 
     def open(self, source: str) -> Shelf:
+        self._asked.add(source)
         query, pin = self.request.query, self.request.pin
         if pin and source.rstrip("/") == HUB_SCHEME + pin.repo and not query.revision:
             query = query._replace(revision=pin.commit)
@@ -65,6 +70,16 @@ class Acquirer:
             )
         self.shelves.append(open_shelf(source, query))
         return self.shelves[-1]
+
+    def open_unopened(self) -> None:
+        """For a search that wanted no native build, and so has not met the sources yet."""
+        for source in self.request.sources:
+            if source not in self._asked and not self.has_source():
+                with suppress(KernelError, OSError):
+                    self.open(source)
+
+    def has_source(self) -> bool:
+        return bool(self.request.source or self._archives() or _cached_source(self.request))
 
     def source(self, backend: str, *, fetch: bool = True) -> tuple[Source, cache.Provenance]:
         """The kernel's source: on this machine, or the newest archive that the opened sources and the cache have."""
@@ -112,7 +127,7 @@ class Acquirer:
             if refusal := self.request.refusal(build):
                 raise KernelError(refusal)
             provenance = self._for_this_gpu(self._provenance(shelf))
-            entry = cache.add(self.request.scope, "build", folder, provenance, key=build.content_hash)
+            entry = cache.add(self.request.scope, "build", folder, provenance, key=to_record(build))
         return Found(build, entry.payload, "download")
 
     def _archives(self) -> list[tuple[Version, Shelf, str]]:
@@ -140,7 +155,11 @@ class Acquirer:
         provenance = self._for_this_gpu(provenance._replace(origin="jit"))
         with cache.workspace() as workspace:
             entry = cache.add(self.request.scope, "build", build_folder(plan, workspace), provenance, key=plan.build.id)
-        return Found(verify_build(entry.payload), entry.payload, "jit")
+        build = verify_build(entry.payload)
+        # The glibc floor is known only now, and matters when the build is for a described machine.
+        if refusal := misfit(build, self.request.machine._replace(cuda=build.variant.cuda)):
+            raise KernelError(refusal)
+        return Found(build, entry.payload, "jit")
 
 
 def _cached_source(request: Request) -> tuple[Source, cache.Provenance] | None:
@@ -158,7 +177,7 @@ def _cached_source(request: Request) -> tuple[Source, cache.Provenance] | None:
 
 
 def _check_pin(request: Request, source: Source, backend: str) -> None:
-    if request.pin and (refusal := request.pin.source_refusal(backend, source.hash(backend))):
+    if request.pin and (refusal := request.pin.source_refusal(source.version, backend, source.hash(backend))):
         raise KernelError(f"{refusal}. If the change is intended, run `hub-kernels lock {request.name}`.")
 
 

@@ -1,6 +1,7 @@
 """Candidates that are on this machine already: installed, at a path, or in the cache."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from .. import cache
 from ..archs import best_arch, show_archs
 from ..errors import KernelError
 from ..metadata import read_build, verify_build
-from ..variants import Build, rank
+from ..sources.folder import installed_builds
+from ..variants import UNIVERSAL, Build, rank
 from ..versions import show
 from .request import Request
 
@@ -68,6 +70,26 @@ def _verify_in_place(request: Request, folder: Path) -> Found:
     if refusal := request.refusal(build):
         raise KernelError(refusal)
     return Found(build, folder, "installed")
+
+
+def stored_package(request: Request) -> Found | None:
+    """The newest wanted build on this machine, whatever it was built for, as a reference."""
+    places = [(folder, None) for folder in request.folders or installed_folders(request)]
+    entries = cache.entries(request.scope, "build") if request.scope else []
+    found = []
+    for folder, entry in [*places, *((entry.payload, entry) for entry in entries)]:
+        with suppress(KernelError, OSError):
+            build = verify_build(folder)
+            if entry and (build.content_hash != entry.content_hash or entry_refusal(request, entry.provenance)):
+                continue
+            compiled_here = entry is not None and entry.provenance.origin == "jit"
+            if request.query.names(build.name) and not request.identity_refusal(build, compiled_here=compiled_here):
+                found.append(Found(build._replace(variant=UNIVERSAL, archs=()), folder, "reference"))
+    return max(found, key=lambda one: one.build.version, default=None)
+
+
+def installed_folders(request: Request) -> list[Path]:
+    return installed_builds(request.name) if request.by_name and not request.query.revision else []
 
 
 class CachedBuilds:

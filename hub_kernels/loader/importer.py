@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from ..build.source import Source, ops_module_text
+from ..build.source import ops_module_text
 from ..errors import KernelError
+from ..metadata import hash_of
 from ..variants import Build
 
 # The modules that Hugging Face's closed list of python-depends stands for.
@@ -32,14 +33,14 @@ def import_build(build: Build, folder: Path) -> ModuleType:
     return module
 
 
-def import_reference(source: Source) -> ModuleType:
-    namespace = f"_{source.manifest.python_name}_universal_{source.hash('universal')[:10]}"
+def import_reference(build: Build, package: Path) -> ModuleType:
+    namespace = f"_{build.name.replace('-', '_')}_universal_{hash_of([build.source_hash, build.content_hash])[:10]}"
     name = f"_hub_kernels{namespace}"
     if name in sys.modules:
         return sys.modules[name]
     ops = sys.modules[f"{name}._ops"] = ModuleType(f"{name}._ops")
     exec(ops_module_text(namespace, None), ops.__dict__)
-    return _import_package(name, source.folder / source.package, None)
+    return _import_package(name, package, None)
 
 
 def _check_dependencies(build: Build) -> None:

@@ -17,11 +17,10 @@ from ..machine import jit_archs
 from ..metadata import hash_of
 from ..sources import HUB_SCHEME
 from ..sources.folder import variant_folders
-from ..sources.shelf import Query
+from ..sources.shelf import REPO, Query
 from ..variants import Build, Machine, misfit
 from ..versions import Version, matcher, show
 
-REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 Name = str | os.PathLike[str]
 
 
@@ -46,15 +45,19 @@ class Request(NamedTuple):
 
     def refusal(self, build: Build, *, compiled_here: bool = False) -> str | None:
         """Why this build is not the kernel asked for, or cannot run here."""
-        if not self.query.accepts(build.version):
-            wanted = f"this hub-kernels needs {show(self.source.version)}" if self.source else "it was not asked for"
-            return f"it is version {show(build.version)}, and {wanted}"
         return (
-            misfit(build, self.machine)
-            or (self.pin.refusal(build, compiled_here=compiled_here) if self.pin else None)
+            self.identity_refusal(build, compiled_here=compiled_here)
+            or misfit(build, self.machine)
             or self._source_refusal(build)
             or self._tier_refusal(build)
         )
+
+    def identity_refusal(self, build: Build, *, compiled_here: bool = False) -> str | None:
+        """The reasons that hold on every machine."""
+        if not self.query.accepts(build.version):
+            wanted = f"this hub-kernels needs {show(self.source.version)}" if self.source else "it was not asked for"
+            return f"it is version {show(build.version)}, and {wanted}"
+        return self.pin.refusal(build, compiled_here=compiled_here) if self.pin else None
 
     def _source_refusal(self, build: Build) -> str | None:
         source = self.source

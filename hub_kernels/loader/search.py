@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .. import cache, settings
-from ..build.source import Source
+from ..build.source import Source, runs_without_library
 from ..errors import FallbackWarning, KernelError
-from ..sources.folder import installed_builds
 from ..variants import UNIVERSAL, Build
-from .candidates import CachedBuilds, Candidate, Found, in_place
+from .candidates import CachedBuilds, Candidate, Found, in_place, installed_folders, stored_package
 from .importer import import_build, import_reference
 from .request import Request
 
@@ -66,6 +65,11 @@ class Search:
         warnings.warn(f"running in plain PyTorch: {self.trail}\n{advice}", FallbackWarning, stacklevel=2)
         return resolution
 
+    def load_native(self) -> Resolution:
+        if resolution := self._first_taken(self._load):
+            return resolution
+        raise KernelError(f"no native build of {self.trail}")
+
     def install(self, *, refresh: bool = False) -> Found:
         """Fetch or build without importing, so the machine may be a described one. `refresh` asks the sources first."""
         if found := self._first_taken(_obtain, refresh=refresh):
@@ -80,16 +84,20 @@ class Search:
             if settings.strict():
                 self.trail.refused.append(("the reference", "HUB_KERNELS_STRICT=1 forbids it"))
                 return None
-        if not self.reference_source(fetch=False):
+        if not self.reference(fetch=False):
             return None
         self.trail.taken = "would take the reference"
         return "reference"
 
-    def reference_source(self, *, fetch: bool = True) -> Source | None:
+    def reference(self, *, fetch: bool = True) -> Found | None:
+        """The kernel's package, to be run with no library: from its source, or else from any build that is here."""
         try:
-            source, _ = self._acquirer.source("universal", fetch=fetch)
-            if source.has_reference:
-                return source
+            stored = None if self._acquirer.has_source() else stored_package(self.request)
+            if not stored and fetch and not settings.disabled():
+                self._acquirer.open_unopened()
+            found = stored or _package_of(self._acquirer.source("universal", fetch=fetch)[0])
+            if runs_without_library(found.folder):
+                return found
             refusal = "the kernel has none"
         except (KernelError, OSError) as error:
             refusal = str(error)
@@ -108,10 +116,9 @@ class Search:
         if request.folders:
             yield from in_place(request, request.folders, "local")
             return
-        if request.by_name and not request.query.revision and not refresh:
-            yield from in_place(request, installed_builds(request.name), "installed")
         cached = CachedBuilds(request)
         if not refresh:
+            yield from in_place(request, installed_folders(request), "installed")
             yield from cached.first_choices()
         has_work = acting and (request.sources or (settings.jit() and request.source))
         with cache.one_at_a_time(request.scope) if has_work else nullcontext():
@@ -150,13 +157,17 @@ class Search:
         return bool(self.trail.refused)
 
     def _load_reference(self) -> Resolution:
-        source = self.reference_source()
-        if source is None:
+        found = self.reference()
+        if found is None:
             raise KernelError(f"cannot load {self.trail}")
-        module = import_reference(source)
+        module = import_reference(found.build, found.folder)
         self.trail.taken = "took the reference"
-        found = Found(Build(source.name, source.version, UNIVERSAL), source.folder / source.package, "reference")
         return Resolution(module, found, self.trail)
+
+
+def _package_of(source: Source) -> Found:
+    build = Build(source.name, source.version, UNIVERSAL, source_hash=source.hash("universal"))
+    return Found(build, source.folder / source.package, "reference")
 
 
 def _obtain(candidate: Candidate) -> Found:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..cache import children
 from ..errors import KernelError
-from ..filenames import INSTALL_FOLDER, prefix
+from ..filenames import INSTALL_FOLDER, is_distribution_of
 from ..metadata import METADATA
 from ..variants import Build
 from .shelf import Query, Shelf
@@ -32,10 +32,10 @@ class FolderShelf(Shelf):
         return self.folder / filename
 
 
-def installed_builds(name: str) -> list[Path]:
-    """Variant folders of installed wheels. Those of kernels whose names start with this one's are among them."""
+def installed_builds(name: str | None = None) -> list[Path]:
+    """Variant folders of installed wheels: of one kernel, or of all."""
     homes = dict.fromkeys(Path(entry, INSTALL_FOLDER) for entry in sys.path if isinstance(entry, str))
-    wheels = (folder for home in homes for folder in children(home) if folder.name.startswith(prefix(name)))
+    wheels = (folder for home in homes for folder in children(home) if is_distribution_of(name, folder.name))
     return [variant.absolute() for wheel in wheels for variant in variant_folders(wheel)]
 
 

@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import KernelError
 from ..filenames import parse_source_name, parse_wheel_name
 from ..variants import Build
 from ..versions import Version
+
+REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+class NoSuchVersion(KernelError):
+    """A source answered, and has no wanted version of the kernel."""
 
 
 class Query(NamedTuple):
@@ -21,6 +28,9 @@ class Query(NamedTuple):
         return self.name is None or self.name == name
 
 
+ANY_KERNEL = Query(None, lambda version: True)
+
+
 class Shelf(ABC):
     """A source's offers for one kernel, each under its file's name."""
 
@@ -30,6 +40,7 @@ class Shelf(ABC):
     def __init__(self) -> None:
         self.builds: dict[str, Build] = {}
         self.archives: dict[str, Version] = {}
+        self.unsupported: list[str] = []
 
     def add_files(self, filenames: Iterable[str], query: Query) -> None:
         for filename in filenames:
@@ -37,6 +48,9 @@ class Shelf(ABC):
                 self.builds[filename] = build
             elif (archive := parse_source_name(filename)) and query.names(archive[0]):
                 self.archives[filename] = archive[1]
+
+    def versions(self) -> set[Version]:
+        return {*(build.version for build in self.builds.values()), *self.archives.values()}
 
     def describe(self, filename: str) -> Build:
         """All that can be learnt of a build without downloading it."""

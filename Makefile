@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+OLDEST := .venv/oldest
+KERNEL_PACKAGES := $(dir $(wildcard kernels_src/*/torch-ext/*/__init__.py))
+
+.PHONY: demo test test-oldest lint cuda
+
+demo: $(READY)
+	$(BIN)/hub-kernels demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+# What talks to transformers or the Hub, on the oldest supported versions of both.
+test-oldest: $(OLDEST)/.ready
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/integrations tests/hub/test_hub.py tests/hub/test_publish.py $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy hub_kernels
+	for package in $(KERNEL_PACKAGES); do $(BIN)/mypy $$package || exit; done
+
+# Compiles every kernel for the release archs. It needs no GPU, and installs nvcc if there is none.
+cuda: $(READY)
+	command -v nvcc || $(BIN)/pip install --quiet --no-build-isolation --editable '.[cuda]'
+	$(BIN)/hub-kernels build --backend cuda --out dist
+
+$(READY): pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+$(OLDEST)/.ready: requirements-oldest.txt | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST) --requirement requirements-oldest.txt
+	touch $@

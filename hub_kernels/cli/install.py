@@ -1,0 +1,95 @@
+"""`hub-kernels install` and `lock`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import settings
+from ..errors import KernelError
+from ..loader.request import is_path, make_request
+from ..loader.search import Search
+from ..lockfile import read_lock, write_lock
+from ..machine import described_machine, this_machine
+from ..versions import show
+from .common import Device, Json, Revision, Sources, Trust, Version, build_report, print_json, print_reports
+
+
+def install(
+    kernels: Annotated[list[str], typer.Argument(help='Names, "org/repo" or paths.')],
+    source: Sources = None,
+    version: Version = None,
+    revision: Revision = None,
+    device: Device = None,
+    target: Annotated[
+        str | None,
+        typer.Option(help='Another machine, as `doctor` there prints it: "cuda=13.0,gpu=9.0,torch=2.11,glibc=2.31".'),
+    ] = None,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Ask the sources even if the cache has a build.")] = False,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Fetch or build kernels into the cache ahead of time, for images and offline hosts."""
+    if target and device:
+        raise KernelError("--target describes another machine and --device this one. Give one of them.")
+    machine = described_machine(target) if target else this_machine(device)
+    reports = []
+    for name in kernels:
+        request = make_request(
+            name,
+            machine,
+            version=version,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            sources=tuple(source) if source else None,
+        )
+        reports.append(build_report(*Search(request).install(refresh=upgrade)))
+    print_reports(reports, as_json=as_json)
+
+
+def lock(
+    kernels: Annotated[
+        list[str] | None, typer.Argument(help='Names or "org/repo". By default all that are locked, at their newest.')
+    ] = None,
+    source: Sources = None,
+    version: Version = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Pin versions and content hashes in hub-kernels.lock. A locked repo is a trusted one."""
+    from ..loader.pinning import make_pin
+    from ..sources import HUB_SCHEME
+
+    project = settings.project_file("pyproject.toml")
+    path = settings.lock_file() or (project.parent if project else Path.cwd()) / settings.LOCK_NAME
+    pins = read_lock(path) if path.exists() else {}
+    if not kernels and not pins:
+        raise KernelError(f"{path} pins nothing yet. Name the kernels to lock, as in `hub-kernels lock moe`.")
+    for name in kernels or list(pins):
+        if is_path(name):
+            raise KernelError(f'expected a kernel\'s name or "org/repo", got the path {name}')
+        sources, wanted = tuple(source) if source else settings.sources(), version
+        if not kernels:
+            wanted = version or str(pins[name].version[0])
+            sources += (HUB_SCHEME + pins[name].repo,) if pins[name].repo else ()
+        request = make_request(
+            name,
+            this_machine("cpu"),
+            version=wanted,
+            revision=revision,
+            trust_remote_code=True,
+            sources=tuple(dict.fromkeys(sources)),
+            use_lock=False,
+        )
+        pins[request.name] = make_pin(request)
+    write_lock(path, pins)
+    reports = [
+        {"name": name, "version": show(pin.version), "builds": len(pin.builds), "source": bool(pin.sources)}
+        | {"commit": pin.commit}
+        for name, pin in pins.items()
+    ]
+    if as_json:
+        print_json({"path": path, "kernels": reports})
+    else:
+        print_reports(reports, as_json=False)
+        print(f"Wrote {path}")
