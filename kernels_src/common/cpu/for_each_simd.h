@@ -15,7 +15,8 @@ namespace portable {
 
 #define HK_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define HK_BEGIN_TARGET(features) HK_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define HK_BEGIN_TARGET(features) \
+  HK_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define HK_END_TARGET HK_PRAGMA(clang attribute pop)
 #else
 #define HK_BEGIN_TARGET(features) HK_PRAGMA(GCC push_options) HK_PRAGMA(GCC target(features))

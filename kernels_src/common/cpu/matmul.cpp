@@ -21,7 +21,7 @@ constexpr int kCacheLine = 64;
 struct Workspace {
   Tile tiles[2];
   alignas(kCacheLine) float left[Tile::kMaxRows * kLeftStride];
-  alignas(kCacheLine) float right[kMaxPieceCols * kMaxWords];
+  alignas(kCacheLine) float right[kMaxPieceCols * kMaxWords / 2];
 };
 
 // Kept between calls, since faulting in new pages would take longer than a decode step.
@@ -42,29 +42,42 @@ const T* line_of(const Factor& factor, int64_t line) {
   return static_cast<const T*>(factor.data) + (factor.index ? factor.index[line] : line) * factor.stride;
 }
 
-// Asks for a piece of a factor, a few cache lines at a time, so that memory works while the core computes.
+// Memory is read fastest as a few sequential streams that lie far apart. So the lines of a factor are cut into this
+// many equal shares, which are read side by side.
+constexpr int kStreams = 4;
+
+enum CacheLevel { kL2 = 2, kL1 = 3 };  // as __builtin_prefetch numbers them
+
+// The address may lie past the end of the data, so it is computed as an integer.
+template <CacheLevel kLevel>
+HK_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead), 0, kLevel);
+}
+
+// Asks for a piece of a factor, spread evenly over a number of steps, so that memory works while the core computes.
 class Prefetcher {
  public:
   Prefetcher() = default;
 
   Prefetcher(const void* start, int64_t lines, int64_t line_bytes, int64_t stride_bytes, int64_t steps)
-      : line_(reinterpret_cast<uintptr_t>(start)),
+      : start_(start),
         stride_(stride_bytes),
-        width_(line_bytes + line_ % kCacheLine),
-        left_(lines * ceil_div(width_, kCacheLine)),
+        gap_(ceil_div(lines, kStreams) * stride_bytes),
+        width_(line_bytes + reinterpret_cast<uintptr_t>(start) % kCacheLine),
+        left_(ceil_div(lines, kStreams) * ceil_div(width_, kCacheLine)),
         per_step_(ceil_div(left_, steps)) {}
 
   HK_INLINE void step() {
     for (int64_t count = std::min(per_step_, left_); count > 0; --count, --left_) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line_ + offset_), 0, 2);
+      for (int stream = 0; stream < kStreams; ++stream) prefetch<kL2>(start_, stream * gap_ + line_ + offset_);
       offset_ += kCacheLine;
       if (offset_ >= width_) offset_ = 0, line_ += stride_;
     }
   }
 
  private:
-  uintptr_t line_ = 0;
-  int64_t stride_ = 0, width_ = 0, left_ = 0, per_step_ = 0, offset_ = 0;
+  const void* start_ = nullptr;
+  int64_t stride_ = 0, gap_ = 0, width_ = 0, left_ = 0, per_step_ = 0, line_ = 0, offset_ = 0;
 };
 
 #define HK_SIMD_SOURCE "common/cpu/matmul_simd.h"

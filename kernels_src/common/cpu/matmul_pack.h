@@ -36,9 +36,7 @@ struct Packer {
     return packed + (vector / kPanelCols * panel_words + word) * kPanelCols + vector % kPanelCols;
   }
 
-  [[gnu::noinline]] static void pack(const Factor& factor, Range vectors, Range depth, float* packed,
-                                     Prefetcher& shared_prefetcher) {
-    Prefetcher prefetcher = shared_prefetcher;
+  [[gnu::noinline]] static void pack(const Factor& factor, Range vectors, Range depth, float* packed) {
     const int64_t panel_words = round_up(ceil_div(depth.count, kPerWord), kLanes);
     const Range across = kDepthMajor ? depth : vectors, along = kDepthMajor ? vectors : depth;
     for (int64_t line = 0; line < across.count; line += kLines) {
@@ -53,10 +51,8 @@ struct Packer {
         if (!whole) redirect_to_ends(lines, at, along.count - at, ends);
         const int64_t vector = kDepthMajor ? at : line, word = (kDepthMajor ? line : at) / kPerWord;
         pack_block(lines, whole ? at : 0, place(packed, vector, word, panel_words));
-        prefetcher.step();
       }
     }
-    shared_prefetcher = prefetcher;
   }
 
   // The lines end inside the next block, so it is read from a padded copy.
@@ -70,10 +66,10 @@ struct Packer {
 };
 
 template <class T, int kPerWord, bool kRight>
-void pack(const Factor& factor, Range vectors, Range depth, float* packed, Prefetcher& prefetcher) {
+void pack(const Factor& factor, Range vectors, Range depth, float* packed) {
   if (factor.depth_major) {
-    Packer<T, kPerWord, true, kRight>::pack(factor, vectors, depth, packed, prefetcher);
+    Packer<T, kPerWord, true, kRight>::pack(factor, vectors, depth, packed);
   } else {
-    Packer<T, kPerWord, false, kRight>::pack(factor, vectors, depth, packed, prefetcher);
+    Packer<T, kPerWord, false, kRight>::pack(factor, vectors, depth, packed);
   }
 }

@@ -11,13 +11,14 @@ struct Piece {
   Range cols, depth;
 };
 
-// The size of a piece is such that its lines are long runs of memory.
+// The shape of a piece is such that its lines are long runs of memory. With few rows it is half as deep: staying in
+// L1 then gains more than reloading the sums costs.
 template <class Unit>
 Piece first_piece(const Product& product) {
-  constexpr int64_t kManyRows = 32;  // from here on, reloading the sums costs more than a piece that outgrows L1
+  constexpr int64_t kManyRows = 32;
   const bool depth_major = product.right.depth_major;
   const int64_t cols = depth_major ? kMaxPieceCols : kPanelCols;
-  const int64_t words = depth_major && product.rows < kManyRows ? kMaxWords / 4 : kMaxWords;
+  const int64_t words = (depth_major ? kMaxWords / 2 : kMaxWords) / (product.rows < kManyRows ? 2 : 1);
   return {{0, std::min(cols, product.cols)}, {0, std::min(words * Unit::kPerWord, product.depth)}};
 }
 
@@ -44,14 +45,11 @@ void multiply_pieces(const Product& product, Tile& tile) {
   for (Piece piece = first, next; piece.depth.count > 0; piece = next) {
     next = next_piece(product, first, piece);
     const int64_t words = ceil_div(piece.depth.count, Unit::kPerWord), panels = ceil_div(piece.cols.count, kPanelCols);
-    const int64_t pack_steps = 2 * ceil_div(words, kLanes);
-    const int64_t unit_steps = ceil_div(product.rows, Unit::kRows) * ceil_div(words, kWordStep);
-    Prefetcher none, prefetcher = prefetcher_for<T>(product.right, next, panels * (pack_steps + unit_steps));
+    const int64_t steps = panels * ceil_div(product.rows, Unit::kRows) * ceil_div(words, kWordStep);
+    Prefetcher prefetcher = prefetcher_for<T>(product.right, next, steps);
 
-    if (piece.cols.first == 0) {
-      pack<T, Unit::kPerWord, false>(product.left, {0, product.rows}, piece.depth, space.left, none);
-    }
-    pack<T, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right, prefetcher);
+    if (piece.cols.first == 0) pack<T, Unit::kPerWord, false>(product.left, {0, product.rows}, piece.depth, space.left);
+    pack<T, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
     for (int64_t col = 0; col < piece.cols.count; col += kPanelCols) {
       const PanelProduct panel{space.left, space.right + col * round_up(words, kLanes),
                                tile.rows[0] + piece.cols.first + col, words, piece.depth.first > 0};

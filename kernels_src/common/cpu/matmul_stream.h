@@ -1,24 +1,11 @@
-// Part of matmul_simd.h: products with so few rows that packing would cost more than it saves. Several lines of the
-// right factor are read side by side, while the next ones are prefetched.
+// Part of matmul_simd.h: products with so few rows that packing would cost more than it saves.
 
-constexpr int kStreams = 4;
-
-// Lines past the end repeat the last one.
-template <class T>
-HK_INLINE void find_lines(const Factor& factor, int64_t first, int64_t count, const T* (&lines)[kStreams]) {
-  HK_UNROLL
-  for (int i = 0; i < kStreams; ++i) lines[i] = line_of<T>(factor, std::min(first + i, count - 1));
-}
-
-HK_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead), 0, 2);
-}
-
-// How far to prefetch: whole groups of lines, and enough of them to cover the latency of memory.
+// How far ahead each stream prefetches, to cover the latency of memory. Gaps between the lines are left out.
 template <class T>
 int64_t bytes_ahead(const Factor& factor, int64_t line_length) {
-  constexpr int64_t kBytesInFlight = 8192;
-  return ceil_div(kBytesInFlight, kStreams * line_length * int64_t{sizeof(T)}) * kStreams * factor.stride * sizeof(T);
+  constexpr int64_t kBytesInFlight = 2048;
+  if (factor.stride == line_length) return kBytesInFlight;
+  return ceil_div(kBytesInFlight, line_length * sizeof(T)) * factor.stride * sizeof(T);
 }
 
 template <class T, int kRows>
@@ -40,22 +27,25 @@ template <class T, int kRows>
 void stream_columns(const Product& product, const T* const* left, Tile& tile) {
   constexpr int kPerCacheLine = kCacheLine / sizeof(T);
   const int64_t depth = product.depth, ahead = bytes_ahead<T>(product.right, depth);
-  for (int64_t col = 0; col < product.cols; col += kStreams) {
+  const int64_t share = ceil_div(product.cols, kStreams);
+  for (int64_t col = 0; col < share; ++col) {
     const T* right[kStreams];
-    find_lines(product.right, col, product.cols, right);
+    HK_UNROLL
+    for (int i = 0; i < kStreams; ++i)
+      right[i] = line_of<T>(product.right, std::min(i * share + col, product.cols - 1));
     Floats sums[kRows][kStreams] = {};
     int64_t at = 0;
     for (; at + kLanes <= depth; at += kLanes) {
       if (at % kPerCacheLine == 0) {
         HK_UNROLL
-        for (int i = 0; i < kStreams; ++i) prefetch(right[i] + at, ahead);
+        for (int i = 0; i < kStreams; ++i) prefetch<kL1>(right[i] + at, ahead);
       }
       add_dots(left, right, at, kLanes, sums);
     }
     if (at < depth) add_dots(left, right, at, depth - at, sums);
     HK_UNROLL
     for (int i = 0; i < kRows * kStreams; ++i) {
-      tile.rows[i / kStreams][col + i % kStreams] = sum(sums[i / kStreams][i % kStreams]);
+      tile.rows[i / kStreams][i % kStreams * share + col] = sum(sums[i / kStreams][i % kStreams]);
     }
   }
 }
@@ -81,21 +71,23 @@ void stream_depth(const Product& product, const T* const* left, Tile& tile) {
   constexpr int kPerCacheLine = kCacheLine / sizeof(T);
   const int64_t cols = product.cols, ahead = bytes_ahead<T>(product.right, cols);
   for (int row = 0; row < kRows; ++row) std::fill_n(tile.rows[row], round_up(cols, kLanes), 0.f);
-  for (int64_t at = 0; at < product.depth; at += kStreams) {
+  const int64_t share = ceil_div(product.depth, kStreams);
+  for (int64_t step = 0; step < share; ++step) {
     const T* right[kStreams];
     Floats scales[kRows][kStreams];
     HK_UNROLL
     for (int i = 0; i < kStreams; ++i) {
-      const bool inside = at + i < product.depth;
-      right[i] = inside ? line_of<T>(product.right, at + i) : reinterpret_cast<const T*>(kZeroLine);
+      const int64_t at = i * share + step;
+      const bool inside = at < product.depth;
+      right[i] = inside ? line_of<T>(product.right, at) : reinterpret_cast<const T*>(kZeroLine);
       HK_UNROLL
-      for (int row = 0; row < kRows; ++row) scales[row][i] = splat(inside ? load_one(left[row] + at + i) : 0);
+      for (int row = 0; row < kRows; ++row) scales[row][i] = splat(inside ? load_one(left[row] + at) : 0);
     }
     int64_t col = 0;
     for (; col + kLanes <= cols; col += kLanes) {
       if (col % kPerCacheLine == 0) {
         HK_UNROLL
-        for (int i = 0; i < kStreams; ++i) prefetch(right[i] + col, ahead);
+        for (int i = 0; i < kStreams; ++i) prefetch<kL1>(right[i] + col, ahead);
       }
       add_lines(scales, right, col, kLanes, tile);
     }

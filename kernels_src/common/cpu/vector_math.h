@@ -38,6 +38,7 @@ struct Normal {
 HK_INLINE Normal normal(Floats x) {
   const Floats density = 0.39894228f * exp_of_negative(-0.5f * x * x);
   const Floats t = 1 / fma(abs(x), splat(0.2316419f), splat(1));
-  const Floats tail = density * t * polynomial(t, 0.31938153f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
+  const Floats tail =
+      density * t * polynomial(t, 0.31938153f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
   return {x < 0 ? tail : 1 - tail, density};
 }

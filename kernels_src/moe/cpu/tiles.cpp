@@ -53,9 +53,9 @@ Tiling::Tiling(const Routing& routing, const Weights& weights, int64_t width, in
   std::sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.rows.count > b.rows.count; });
 
   // Each tile packs its rows anew, so tiles are only as narrow as balance requires. Streamed rows aren't packed.
-  const int64_t tallest = blocks_.empty() ? 1 : blocks_[0].rows.count;
-  const int64_t tasks_per_thread = threads_ == 1 ? 1 : tallest <= cpu::kFewRows ? 16 : 4;
-  const int64_t parts = ceil_div(tasks_per_thread * threads_ * tallest, std::max<int64_t>(used_rows(routing), 1));
+  const int64_t tallest = blocks_.empty() ? 0 : blocks_[0].rows.count;
+  const int64_t tasks = kTasksPerThread * threads_ * (tallest <= cpu::kFewRows ? 2 : 1);
+  const int64_t parts = parts_for_balance(routing, tallest, tasks);
   cols_ = even_size(width, std::min(max_cols, ceil_div(width, parts)), col_step);
 }
 

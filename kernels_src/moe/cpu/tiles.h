@@ -38,6 +38,14 @@ inline Span rows_of(const Routing& routing, int64_t expert) {
 
 inline int64_t used_rows(const Routing& routing) { return routing.offsets[routing.experts]; }
 
+// With this many, the last tasks leave the other threads idle only briefly.
+constexpr int64_t kTasksPerThread = 4;
+
+// Into how many parts to cut the work on `rows` rows, so that each is at most one of `tasks` equal shares of the whole.
+inline int64_t parts_for_balance(const Routing& routing, int64_t rows, int64_t tasks) {
+  return rows == 0 ? 1 : ceil_div(tasks * rows, used_rows(routing));
+}
+
 inline void* at(const Matrix& matrix, int64_t row, int64_t col) {
   return cpu::element(matrix.data, matrix.dtype, row * matrix.cols + col);
 }
@@ -73,9 +81,8 @@ class Tiling {
   template <class Body>
   void run(const Body& body) const {
     const int64_t parts = ceil_div(width_, cols_);
-    cpu::parallel_tasks(blocks_.size() * parts, threads_, [&](int64_t task, int) {
-      body(blocks_[task / parts], part_of(width_, cols_, task % parts));
-    });
+    cpu::parallel_tasks(blocks_.size() * parts, threads_,
+                        [&](int64_t task, int) { body(blocks_[task / parts], part_of(width_, cols_, task % parts)); });
   }
 
  private:
