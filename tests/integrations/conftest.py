@@ -5,6 +5,8 @@ import transformers
 import hub_kernels
 from hub_kernels.integrations.moe import forward
 
+from ..moe.conftest import one_thread  # noqa: F401 (a fixture that every test uses)
+
 
 @pytest.fixture(autouse=True)
 def _quiet():

@@ -89,7 +89,9 @@ def experts_of(model):
 
 def tiny_config(config_class, **changes):
     known = {field.name for field in dataclasses.fields(config_class)}
-    return config_class(**{name: value for name, value in _FIELDS.items() if name in known} | changes)
+    fields = {name: value for name, value in _FIELDS.items() if name in known}
+    # Eager attention needs no set-up for each new shape, as a GPU's fused kinds do.
+    return config_class(**fields | changes, attn_implementation="eager")
 
 
 def tiny_model(family):

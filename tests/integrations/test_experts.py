@@ -174,3 +174,19 @@ def test_compiled_layer_matches_eager(family, target):
     experts = layer(family, *target)
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_layer_matches_eager(experts, *layer_inputs(experts), call=compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [("cuda", torch.bfloat16), ("cuda", torch.float16)], indirect=True, ids=str)
+@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("tokens", [1, 48])
+@torch.no_grad()
+def test_layer_in_a_cuda_graph(family, tokens, target):
+    experts = layer(family, *target)
+    hidden, index, weights = layer_inputs(experts, tokens)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = experts(hidden, index, weights)
+    index.copy_((index + 1) % len(experts.down_proj))
+    graph.replay()
+    assert error(out, eager_copy(experts).double()(hidden.double(), index, weights.double())) < 2e-2
