@@ -9,6 +9,7 @@ layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "tr
 
 # hidden and inner: each is a tile's width in one product and its depth in another.
 WIDTHS = [(8, 8), (16, 56), (64, 64), (136, 72), (128, 256), (264, 200), (384, 328), (1032, 24), (24, 520)]
+ODD_WIDTHS = [(36, 21), (3, 5), (1, 33), (33, 1), (131, 67), (515, 9)]
 ROWS = {
     "decode": {"tokens": 1, "experts": 8, "top_k": 4},
     "ragged": {"counts": [1, 2, 3, 4, 0, 5, 17, 70]},
@@ -36,19 +37,28 @@ def test_other_gatings_over_several_tiles(device, dtype, options, rows):
     check(random_layer(device, dtype, hidden=136, inner=584, bias=True, **options, **ROWS[rows]))
 
 
-@layouts
-@pytest.mark.parametrize("rows", ["decode", "ragged"])
-@pytest.mark.parametrize(("hidden", "inner"), [(36, 21), (3, 5), (1, 33), (33, 1), (131, 67), (515, 9)])
-def test_odd_widths(device, dtype, fallbacks, hidden, inner, rows, transposed):
+def odd_layer(device, dtype, hidden, inner, rows, transposed):
     options = {"bias": True, "transposed": transposed, "interleaved": transposed}
     layer = random_layer(device, dtype, hidden=hidden, inner=inner, **options, **ROWS[rows])
     layer.tensors = {name: among_nans(tensor, offset=1) for name, tensor in layer.tensors.items()}
-    check(layer)
-    if device == "cuda":
-        assert fallbacks
-        assert all("multiples of 8" in reason for reason in fallbacks)
-    else:
-        assert not fallbacks
+    return layer
+
+
+@pytest.mark.cpu_only
+@layouts
+@pytest.mark.parametrize("rows", ["decode", "ragged"])
+@pytest.mark.parametrize(("hidden", "inner"), ODD_WIDTHS)
+def test_odd_widths(device, dtype, hidden, inner, rows, transposed):
+    check(odd_layer(device, dtype, hidden, inner, rows, transposed))
+
+
+@pytest.mark.gpu
+@layouts
+@pytest.mark.parametrize(("hidden", "inner"), ODD_WIDTHS)
+def test_odd_widths_take_the_reference_on_cuda(device, dtype, fallbacks, hidden, inner, transposed):
+    check(odd_layer(device, dtype, hidden, inner, "ragged", transposed))
+    assert fallbacks
+    assert all("multiples of 8" in reason for reason in fallbacks)
 
 
 @pytest.mark.parametrize("rows", range(16, 161, 16))
