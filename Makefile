@@ -6,7 +6,10 @@ KERNEL_PACKAGES := $(dir $(wildcard kernels_src/*/torch-ext/*/__init__.py))
 
 .PHONY: demo test test-oldest lint cuda
 
-demo: $(READY)
+# Where there is no CUDA toolkit, PyPI's will do.
+NVCC_READY := $(if $(shell command -v nvcc)$(CUDA_HOME),$(READY),.venv/.nvcc)
+
+demo: $(if $(shell command -v nvidia-smi),$(NVCC_READY),$(READY))
 	$(BIN)/hub-kernels demo $(ARGS)
 
 test: $(READY)
@@ -22,15 +25,18 @@ lint: $(READY)
 	$(BIN)/mypy hub_kernels
 	for package in $(KERNEL_PACKAGES); do $(BIN)/mypy $$package || exit; done
 
-# Compiles every kernel for the release archs. It needs no GPU, and installs nvcc if there is none.
-cuda: $(READY)
-	command -v nvcc || $(BIN)/pip install --quiet --no-build-isolation --editable '.[cuda]'
+# Compiles every kernel for the release archs. It needs no GPU.
+cuda: $(NVCC_READY)
 	$(BIN)/hub-kernels build --backend cuda --out dist
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+.venv/.nvcc: $(READY)
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[cuda]'
 	touch $@
 
 $(OLDEST)/.ready: requirements-oldest.txt | $(READY)

@@ -17,11 +17,11 @@ Document = dict[str, Any]
 def read_toml(path: Path) -> Document:
     import tomllib
 
-    return _parse(_read(path), tomllib.loads, path)
+    return _parse(read_document(path), tomllib.loads, path)
 
 
 def read_json(path: Path) -> Document:
-    return parse_json(_read(path), path)
+    return parse_json(read_document(path), path)
 
 
 def parse_json(data: bytes, where: object) -> Document:
@@ -33,8 +33,10 @@ def to_json(document: Document) -> bytes:
 
 
 def check_format(document: Document, where: object) -> None:
-    if document.get("format") != FORMAT:
-        raise KernelError(f"{where}: expected format {FORMAT}, got {document.get('format')!r}. Upgrade hub-kernels.")
+    stated = document.get("format")
+    if type(stated) is not int or stated != FORMAT:
+        cure = "Upgrade hub-kernels" if type(stated) is int and stated > FORMAT else "The file is damaged or not ours"
+        raise KernelError(f"{where}: expected format {FORMAT}, got {stated!r}. {cure}.")
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def fields_of(where: object) -> Iterator[None]:
         raise KernelError(f"{where} has a malformed field: {error}") from error
 
 
-def _read(path: Path) -> bytes:
+def read_document(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise KernelError(f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .documents import read_toml
+from .documents import fields_of, read_document, read_toml
 from .errors import KernelError
 
 LOCK_NAME = "hub-kernels.lock"
@@ -36,9 +36,10 @@ def sources() -> tuple[str, ...]:
     if (listed := os.environ.get("HUB_KERNELS_SOURCES")) is not None:
         return tuple(entry.strip() for entry in listed.split(",") if entry.strip())
     project = project_file("pyproject.toml")
-    if project is None or b"hub-kernels" not in project.read_bytes().replace(b"\0", b""):
+    if project is None or b"hub-kernels" not in read_document(project).replace(b"\0", b""):
         return ()
-    table = read_toml(project).get("tool", {}).get("hub-kernels", {})
+    with fields_of(project):
+        table = read_toml(project).get("tool", {}).get("hub-kernels", {})
     entries = table.get("sources", []) if isinstance(table, dict) and set(table) <= {"sources"} else None
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
         raise KernelError(f'{project}: expected [tool.hub-kernels] to hold only sources = ["..."], got {table!r}')

@@ -200,9 +200,12 @@ def test_choosing_among_a_thousand_wheels_reads_one_file(hub):
     assert len(hub.requests) == 2
 
 
-def test_a_later_format_asks_for_an_upgrade(hub, trusted):
-    hub.create(REPO).commit("v1", {"hub-kernels.json": b'{"format": 2}'})
-    with pytest.raises(KernelError, match=r"expected format 1, got 2\. Upgrade"):
+@pytest.mark.parametrize(
+    ("stated", "cure"), [(2, "Upgrade"), ("1", "The file is damaged"), (True, "The file is damaged")]
+)
+def test_only_a_later_format_asks_for_an_upgrade(hub, trusted, stated, cure):
+    hub.create(REPO).commit("v1", {"hub-kernels.json": json.dumps({"format": stated}).encode()})
+    with pytest.raises(KernelError, match=rf"expected format 1, got {stated!r}\. {cure}"):
         get_kernel(REPO)
 
 

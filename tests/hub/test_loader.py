@@ -5,12 +5,14 @@ import warnings
 import zipfile
 
 import pytest
+import torch
 
 import hub_kernels
-from hub_kernels import FallbackWarning, KernelError, explain, get_kernel, has_kernel, loaded
+from hub_kernels import FallbackWarning, KernelError, explain, get_kernel, has_kernel, loaded, loader
 from hub_kernels.loader.request import make_request
 from hub_kernels.loader.search import Search
 from hub_kernels.machine import this_machine
+from hub_kernels.ops import _dispatch
 
 from .fixtures import CUDA_VARIANT, H100, cli, python_wheel, replace_in, rewrite_zip, run_python, write, write_kernel
 from .test_build import add_tiers
@@ -275,6 +277,14 @@ def test_gpus_that_share_a_cache_each_get_their_best(gpu_wheels):
     assert gpu_wheels((8, 6)) == ("8.0+PTX", "download")
     assert gpu_wheels((9, 0)) == ("9.0a", "download")
     assert [gpu_wheels(gpu) for gpu in ((8, 6), (9, 0))] == [("8.0+PTX", "cache"), ("9.0a", "cache")]
+
+
+def test_each_call_gets_the_build_for_its_tensors_device(gpu_wheels, monkeypatch):
+    monkeypatch.delenv("HUB_KERNELS_JIT")
+    monkeypatch.setattr(_dispatch, "_kernels", {})
+    monkeypatch.setattr(loader, "this_machine", lambda device: H100 if device.type == "cuda" else HERE)
+    values = [_dispatch.kernel_for("tiny", torch.device(device)).value() for device in ("cuda:0", "cpu", "cuda:0")]
+    assert values == ["1.0.0 9.0a", 7, "1.0.0 9.0a"]
 
 
 def test_the_arch_list_forces_the_older_tier(gpu_wheels, tmp_path, monkeypatch):

@@ -21,7 +21,10 @@ def test_a_built_wheel_holds_the_package_and_its_kernels(tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT, checkout, ignore=lambda folder, names: ignored(Path(folder), names))
     code = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", code, tmp_path], cwd=checkout, check=True, capture_output=True)
+    # An isolated build has no torch, and the machine may have no compiler.
+    code = f"import sys; sys.modules.update(dict.fromkeys(['torch', 'ninja'])); {code}"
+    bare = {"PATH": "", "CXX": "/absent"}
+    subprocess.run([sys.executable, "-c", code, tmp_path], cwd=checkout, env=bare, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("hub_kernels-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from hub_kernels import KernelError, get_kernel
+from hub_kernels.archives import unpack_wheel
 
 from .fixtures import cli, cli_json, replace_in, run_python, write
+from .test_build import needs_nvcc
 
 REPO = "acme/fast-scale"
 
@@ -34,10 +36,30 @@ def test_the_template_passes_its_own_test(kernel):
     assert "3 passed" in done.stdout, done.stdout
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@needs_nvcc
 def test_the_template_builds_for_cuda(kernel, monkeypatch, tmp_path):
     monkeypatch.chdir(kernel)
     assert "_sm80ptx-1.0.0" in cli("build", "--arch", "8.0+PTX", "--out", tmp_path)
+
+
+@needs_nvcc
+def test_a_launch_error_is_a_python_exception(kernel, tmp_path):
+    # With its CPU binding, the CUDA build loads on any machine. No GPU is visible, so its launch fails.
+    failing = shutil.copytree(kernel, tmp_path / kernel.name)
+    replace_in(failing / "torch-ext/binding.cpp", "#ifdef CUDA_KERNEL", "#if 0")
+    wheel, _ = cli_json("build", failing, "--arch", "8.0+PTX")["files"]
+    folder = unpack_wheel(tmp_path / wheel, tmp_path / "unpacked")
+    code = """
+        import pathlib, sys, torch
+        from hub_kernels.loader.importer import import_build
+        from hub_kernels.metadata import verify_build
+        folder = pathlib.Path(sys.argv[1])
+        try:
+            import_build(verify_build(folder), folder).scale(torch.ones(3), 2.0)
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "CUDA" in run_python(code, folder)
 
 
 def test_new_overwrites_nothing(tmp_path):
