@@ -44,7 +44,6 @@ def odd_layer(device, dtype, hidden, inner, rows, transposed):
     return layer
 
 
-@pytest.mark.cpu_only
 @layouts
 @pytest.mark.parametrize("rows", ["decode", "ragged"])
 @pytest.mark.parametrize(("hidden", "inner"), ODD_WIDTHS)
@@ -52,13 +51,12 @@ def test_odd_widths(device, dtype, hidden, inner, rows, transposed):
     check(odd_layer(device, dtype, hidden, inner, rows, transposed))
 
 
-@pytest.mark.gpu
-@layouts
-@pytest.mark.parametrize(("hidden", "inner"), ODD_WIDTHS)
-def test_odd_widths_take_the_reference_on_cuda(device, dtype, fallbacks, hidden, inner, transposed):
-    check(odd_layer(device, dtype, hidden, inner, "ragged", transposed))
-    assert fallbacks
-    assert all("multiples of 8" in reason for reason in fallbacks)
+@pytest.mark.parametrize("options", [{}, {"interleaved": True}, {"gated": False}], ids=str)
+@pytest.mark.parametrize("own_gate", [False, True])
+def test_padding_is_invisible(device, dtype, kernel, monkeypatch, options, own_gate):
+    monkeypatch.setattr(kernel.native, "WIDTH_STEP", 8)  # as on CUDA
+    activation = (lambda pre: pre[:, -21:] + pre[:, :1]) if own_gate else "gelu"
+    check(random_layer(device, dtype, hidden=36, inner=21, bias=True, activation=activation, **options))
 
 
 @pytest.mark.parametrize("rows", range(16, 161, 16))

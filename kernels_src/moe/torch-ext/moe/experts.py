@@ -9,6 +9,7 @@ from .autograd import Down, Up
 from .checks import check_experts, check_rank
 from .fallback import report_fallback
 from .gates import NO_GATE, Activation, apply_gate, check_activation, gate_arguments
+from .padding import pad_activation, pad_last, pad_up_features
 
 
 def moe_experts(
@@ -52,6 +53,21 @@ def moe_experts(
             up_bias=up_bias,
             down_bias=down_bias,
         )
+
+    (_, width, inner), step = down_proj.shape, native.WIDTH_STEP
+    if width % step or inner % step:
+        return moe_experts(
+            pad_last(hidden, step),
+            pad_last(pad_up_features(up_proj, step, gated, interleaved), step),
+            pad_last(pad_last(down_proj.mT, step).mT, step),
+            top_k_index,
+            top_k_weights,
+            activation=pad_activation(activation, inner, step, gated, interleaved),
+            gated=gated,
+            interleaved=interleaved,
+            up_bias=None if up_bias is None else pad_up_features(up_bias, step, gated, interleaved),
+            down_bias=None if down_bias is None else pad_last(down_bias, step),
+        )[:, :width].contiguous()
 
     ids = top_k_index if top_k_index.dtype == torch.int64 else top_k_index.long()
     scores = top_k_weights if top_k_weights.dtype in (hidden.dtype, torch.float32) else top_k_weights.float()

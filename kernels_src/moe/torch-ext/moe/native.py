@@ -7,7 +7,6 @@ from ._ops import add_op_namespace_prefix, ops
 
 _DTYPES = {"cpu": (torch.bfloat16, torch.float32), "cuda": (torch.bfloat16, torch.float16)}
 _CUDA_ROW_ALIGN = 16  # kRowAlign in moe.h
-_CUDA_WIDTH_STEP = 8  # 16 bytes
 _CUDA_MAX_EXPERTS = 2048  # kMaxExperts in cuda/route.cu
 
 
@@ -19,6 +18,7 @@ def _device_type() -> str | None:
 
 
 DEVICE_TYPE = _device_type()  # None in the build that is only the reference
+WIDTH_STEP = 8 if DEVICE_TYPE == "cuda" else 1  # the native ops take widths that are multiples of this
 
 
 def device_obstacle(device_type: str) -> str | None:
@@ -35,12 +35,8 @@ def experts_obstacle(device_type: str, down_proj: Tensor) -> str | None:
     dtypes = _DTYPES[device_type]
     if down_proj.dtype not in dtypes:
         return f"the {device_type} kernels take {dtypes[0]} and {dtypes[1]}, got {down_proj.dtype}; cast the model"
-    if device_type == "cuda":
-        experts, width, inner = down_proj.shape
-        if width % _CUDA_WIDTH_STEP or inner % _CUDA_WIDTH_STEP:
-            return f"the cuda kernels take hidden and inner sizes that are multiples of {_CUDA_WIDTH_STEP}; pad them"
-        if experts > _CUDA_MAX_EXPERTS:
-            return f"the cuda kernels take at most {_CUDA_MAX_EXPERTS} experts; shard them"
+    if device_type == "cuda" and down_proj.shape[0] > _CUDA_MAX_EXPERTS:
+        return f"the cuda kernels take at most {_CUDA_MAX_EXPERTS} experts; shard them"
     return None
 
 
