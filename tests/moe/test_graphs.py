@@ -104,11 +104,11 @@ def test_cuda_graph_follows_new_inputs_and_routing(device, dtype, tokens):
 
 @pytest.mark.gpu
 def test_cuda_graph_of_the_fallback(device, fallbacks):
-    layer = random_layer(device, torch.bfloat16, hidden=36, inner=21)
+    layer = random_layer(device, torch.float32)
     graph, out = captured(layer)
     layer.ids.copy_(layer.ids.flip(0))
     graph.replay()
-    assert_close(out, layer.expected()["out"], torch.bfloat16)
+    assert_close(out, layer.expected()["out"], torch.float32)
     assert fallbacks
 
 
