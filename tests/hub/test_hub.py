@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import shutil
+import subprocess
+import sysconfig
 import time
 import uuid
 import zipfile
@@ -19,7 +21,18 @@ from hub_kernels.loader.search import Search
 from hub_kernels.metadata import to_record
 from hub_kernels.variants import Build, parse_variant
 
-from .fixtures import CUDA_VARIANT, H100, cli, cli_json, python_wheel, replace_in, run_ranks, snapshot, write_kernel
+from .fixtures import (
+    CUDA_VARIANT,
+    H100,
+    cli,
+    cli_json,
+    python_wheel,
+    replace_in,
+    run_python,
+    run_ranks,
+    snapshot,
+    write_kernel,
+)
 from .test_loader import CPU_VARIANT, origins
 
 REPO = "acme/tiny"
@@ -43,10 +56,11 @@ def lock(tmp_path, monkeypatch):
     return tmp_path / "hub-kernels.lock"
 
 
-def their_build(variant, code="def value():\n    return 'theirs'\n", *, zipped=False, digest=True, **extra):
+def their_build(variant, code="def value():\n    return 'theirs'\n", *, zipped=False, digest=True, more=(), **extra):
     """A variant's files as Hugging Face's builder lays them out."""
     build_id = f"_theirs_cpu_{uuid.uuid4().hex[:7]}"
     files = {"__init__.py": b"from .inner import value\n", "inner/__init__.py": code.encode()}
+    files.update(more)
     if zipped:
         with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
             for name, data in files.items():
@@ -222,6 +236,29 @@ def test_a_repo_of_hugging_faces_builder(hub, trusted, lock, cache, restart, lay
     hub.stop()
     restart()
     assert get_kernel("acme/theirs").value() == "theirs" and origins() == ["cache"]
+
+
+@pytest.mark.parametrize("order", ["ours theirs", "theirs ours"])
+def test_both_loaders_load_their_repo_in_one_process(hub, trusted, tmp_path, order):
+    pytest.importorskip("kernels")
+    # Their library is a Python extension module, and an op namespace can be defined only once.
+    extension = """#include <Python.h>
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_library"};
+        PyMODINIT_FUNC PyInit__library() { return PyModule_Create(&module); }"""
+    command = ["g++", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-x", "c++", "-", "-o", "library"]
+    subprocess.run(command, input=extension, text=True, check=True)
+    code = (
+        "import torch\nfrom .. import _library\nops = torch.library.Library('once', 'DEF')\nvalue = _library.__file__"
+    )
+    files = their_build(CPU_VARIANT, code, more={"_library.abi3.so": (tmp_path / "library").read_bytes()})
+    hub.create("acme/theirs").commit("v1", files)
+    program = """
+        import sys, hub_kernels, kernels
+        loaders = {"ours": hub_kernels.get_kernel, "theirs": kernels.get_kernel}
+        print(*(loaders[name]("acme/theirs", version=1).value for name in sys.argv[1].split()), sep="\\n")
+    """
+    first, second = run_python(program, order).splitlines()
+    assert first == second and first.endswith("/_library.abi3.so")
 
 
 @pytest.mark.parametrize(
