@@ -9,7 +9,6 @@ layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "tr
 
 # hidden and inner: each is a tile's width in one product and its depth in another.
 WIDTHS = [(8, 8), (16, 56), (64, 64), (136, 72), (128, 256), (264, 200), (384, 328), (1032, 24), (24, 520)]
-ODD_WIDTHS = [(36, 21), (3, 5), (1, 33), (33, 1), (131, 67), (515, 9)]
 ROWS = {
     "decode": {"tokens": 1, "experts": 8, "top_k": 4},
     "ragged": {"counts": [1, 2, 3, 4, 0, 5, 17, 70]},
@@ -37,18 +36,15 @@ def test_other_gatings_over_several_tiles(device, dtype, options, rows):
     check(random_layer(device, dtype, hidden=136, inner=584, bias=True, **options, **ROWS[rows]))
 
 
-def odd_layer(device, dtype, hidden, inner, rows, transposed):
-    options = {"bias": True, "transposed": transposed, "interleaved": transposed}
-    layer = random_layer(device, dtype, hidden=hidden, inner=inner, **options, **ROWS[rows])
-    layer.tensors = {name: among_nans(tensor, offset=1) for name, tensor in layer.tensors.items()}
-    return layer
-
-
+# Decoding takes 8 tokens here: at width 1, one token's gradient is a single sum, which may cancel by chance.
 @layouts
-@pytest.mark.parametrize("rows", ["decode", "ragged"])
-@pytest.mark.parametrize(("hidden", "inner"), ODD_WIDTHS)
+@pytest.mark.parametrize("rows", [{"tokens": 8, "experts": 64, "top_k": 4}, ROWS["ragged"]], ids=["decode", "ragged"])
+@pytest.mark.parametrize(("hidden", "inner"), [(36, 21), (3, 5), (1, 33), (33, 1), (131, 67), (515, 9)])
 def test_odd_widths(device, dtype, hidden, inner, rows, transposed):
-    check(odd_layer(device, dtype, hidden, inner, rows, transposed))
+    options = {"bias": True, "transposed": transposed, "interleaved": transposed}
+    layer = random_layer(device, dtype, hidden=hidden, inner=inner, **options, **rows)
+    layer.tensors = {name: among_nans(tensor, offset=1) for name, tensor in layer.tensors.items()}
+    check(layer)
 
 
 @pytest.mark.parametrize("options", [{}, {"interleaved": True}, {"gated": False}], ids=str)
