@@ -89,8 +89,8 @@ def compare(options: argparse.Namespace, layers: Iterator[nn.Module], tokens: in
         rounds.append((stock_ms, our_ms))
     if not (out - expected).norm() < 0.02 * expected.norm():
         raise RuntimeError(f"the two outputs differ at {tokens} tokens")
-    # The first round warms up. On a shared machine the low quantile is the steadier figure.
-    low, median = torch.tensor(rounds[1:]).quantile(torch.tensor([0.2, 0.5]), dim=0).tolist()
+    # The first round warms up. A median far above the minimum means that another process had a core.
+    low, median = torch.tensor(rounds[1:]).quantile(torch.tensor([0.0, 0.5]), dim=0).tolist()
     cells = [f"{stock:9.2f} {our:9.2f} {stock / our:6.2f}x" for stock, our in (median, low)]
     return f"{tokens:6} {'both' if train else 'forward':8} {len(rounds) - 1:6} | {' | '.join(cells)}"
 
@@ -110,7 +110,7 @@ def main() -> None:
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"{cpu_name()}, {capability}, {options.threads} threads, torch {torch.__version__}")
     print(f"hidden, inner, experts, top-k = {options.shape}, {options.dtype}; milliseconds")
-    print(f"{'':22} | {'median':^27} | {'20th percentile':^27}")
+    print(f"{'':22} | {'median':^27} | {'minimum':^27}")
     print(f"tokens {'pass':8} rounds" + f" | {'stock':>9} {'ours':>9} {'gain':>7}" * 2)
     for train, counts in ((False, options.tokens), (True, options.train_tokens)):
         for tokens in counts:
