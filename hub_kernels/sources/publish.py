@@ -14,7 +14,7 @@ from ..errors import KernelError
 from ..filenames import parse_source_name
 from ..metadata import files_under, from_record
 from ..variants import UNIVERSAL, Build
-from ..versions import show
+from ..versions import Version, show
 from .hub_client import REPO_TYPES, Repo, check_repo_id, hub_errors
 from .release import Release, read_release
 from .repo_index import INDEX, RepoIndex, path_in_repo, read_index
@@ -74,6 +74,7 @@ def _commit(repo: Repo, release: Release) -> Published:
     index = read_index(repo, parent) or RepoIndex(release.name, {}, {})
     added = _new_files(index, release)
     index.files.update({filename: release.files[filename] for filename in added})
+    _check_one_source_each(_wheels(index))
     builds = _builds(index, release)
     replaced = {variant: name for variant, name in _widest(builds, index).items() if name in added}
     index.variants.update(replaced)
@@ -112,9 +113,22 @@ def _new_files(index: RepoIndex, release: Release) -> list[str]:
     return sorted(release.files.keys() - index.files.keys())
 
 
+def _wheels(index: RepoIndex) -> dict[str, Build]:
+    return {name: from_record(file["build"], INDEX) for name, file in index.files.items() if "build" in file}
+
+
+def _check_one_source_each(wheels: dict[str, Build]) -> None:
+    """A version means the same code on every GPU, also when its wheels are published one by one."""
+    first: dict[tuple[Version, str], str] = {}
+    for filename, build in wheels.items():
+        other = first.setdefault((build.version, build.variant.backend), filename)
+        if wheels[other].source_hash != build.source_hash:
+            raise KernelError(f"{filename} is from other sources than {other}. Build again with a higher --version.")
+
+
 def _builds(index: RepoIndex, release: Release) -> dict[str, Build]:
     """The build that each file can put into build/. A source archive gives the reference, if the kernel has one."""
-    builds = {name: from_record(file["build"], INDEX) for name, file in index.files.items() if "build" in file}
+    builds = _wheels(index)
     for filename in {*release.unpacked, *index.variants.values()}:
         if archive := parse_source_name(filename):
             builds[filename] = Build(*archive, UNIVERSAL)
@@ -151,7 +165,7 @@ def _notes(index: RepoIndex, builds: dict[str, Build]) -> list[str]:
 
 
 def _card(repo: Repo, index: RepoIndex, major: int) -> str:
-    builds = {name: from_record(file["build"], INDEX) for name, file in index.files.items() if "build" in file}
+    builds = _wheels(index)
     rows = [
         f"| {show(build.version)} | `{build.variant}` | {show_archs(build.archs)} | {show(build.glibc or ())} |"
         for build in sorted(builds.values(), key=lambda build: (build.version, str(build.variant), build.archs))

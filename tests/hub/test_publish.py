@@ -73,6 +73,15 @@ def test_archs_can_be_added_and_the_variant_folder_gets_the_widest(hub, tmp_path
     assert len([path for path in branch(hub) if path.startswith("wheels/")]) == 3
 
 
+def test_an_added_arch_must_be_from_the_same_sources(hub, tmp_path):
+    python_wheel(tmp_path / "first", CUDA_VARIANT, archs="9.0a", source_hash="one")
+    python_wheel(tmp_path / "later", CUDA_VARIANT, archs="8.0", source_hash="another")
+    publish("first")
+    with pytest.raises(KernelError, match=r"sm80-1\.0\.0.* is from other sources than .*sm90a"):
+        publish("later")
+    assert len(commits(hub)) == 1
+
+
 def test_a_branch_that_moves_meanwhile_loses_nothing(hub, dist):
     def interfere():
         hub.before_commit = None
