@@ -1,5 +1,6 @@
 """The ops. Each picks its kernel by its tensors' device, and loads it at the first call."""
 
 from .moe import ClampedGate, moe_experts, transpose_experts
+from .mra import mra_attention, mra_select_blocks
 
-__all__ = ["ClampedGate", "moe_experts", "transpose_experts"]
+__all__ = ["ClampedGate", "moe_experts", "mra_attention", "mra_select_blocks", "transpose_experts"]
