@@ -1,0 +1,19 @@
+"""Multi-resolution attention: native kernels where this build has them, plain PyTorch elsewhere."""
+
+from . import reference, tile_reference
+from .attention import mra_attention, mra_select_blocks
+from .fallback import set_fallback_handler
+from .tile_ops import index_max, mm_to_sparse, reduce_sum, scatter, sparse_dense_mm
+
+__all__ = [
+    "index_max",
+    "mm_to_sparse",
+    "mra_attention",
+    "mra_select_blocks",
+    "reduce_sum",
+    "reference",
+    "scatter",
+    "set_fallback_handler",
+    "sparse_dense_mm",
+    "tile_reference",
+]
