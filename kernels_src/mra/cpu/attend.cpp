@@ -1,0 +1,83 @@
+// The coarse level runs first. Its unnormalised results are where the online softmax of the fine level starts.
+#include <cfloat>
+#include <cmath>
+
+#include "levels.h"
+
+namespace hk::mra {
+namespace {
+
+using namespace cpu;
+
+Softmax start_softmax(float top = -FLT_MAX, float sum = 0) {
+  Softmax softmax;
+  std::fill_n(softmax.tops, kBlock, top);
+  std::fill_n(softmax.sums, kBlock, sum);
+  return softmax;
+}
+
+// Adds the keys that query block a meets to its softmax, and their weighted values to `out`.
+template <class Level, class Inputs>
+void add_keys(const Level& level, const Inputs& inputs, int64_t a, float scale, Softmax& softmax, Panel& out) {
+  const int64_t dim = level.sizes.dim;
+  Panel queries;
+  Rows rows;
+  Square weights;
+  float keep[kBlock];
+  load(queries, level.block(inputs.q, a));
+  for (int64_t b = 0; b < level.blocks(); ++b) {
+    if (!level.meet(a, b)) continue;
+    const Block keys = level.block(inputs.k, b);
+    load(rows, keys);
+    set_product(weights.at, rows.factor(dim), queries.at, scale);
+    weigh(weights, level.pairs(a, b, OnLanes::kQueries), keys.present, softmax, keep);
+    load(rows, level.block(inputs.v, b));
+    add_product(out.at, rows.factor(dim).transposed(), weights.at, 1, keep);
+  }
+}
+
+}  // namespace
+
+void attend(Context& context, const Attention& attention, const Heads& out, const Normalizers& normalizers) {
+  const Sizes& sizes = attention.sizes;
+  const int64_t blocks = sizes.blocks(), dim = sizes.dim, all_blocks = sizes.all_heads() * blocks;
+  float *coarse_sums = nullptr, *coarse_out = nullptr;
+  if (attention.full) {
+    coarse_sums = context.scratch<float>(all_blocks);
+    coarse_out = context.scratch<float>(all_blocks * dim);
+    for_each_part(sizes, sizes.words(), 2 * sizes.words(), [&](int64_t head, int64_t a) {
+      const Coarse coarse(Fine(attention, head));
+      Softmax softmax = start_softmax();
+      Panel values;
+      broadcast(values, dim);
+      add_keys(coarse, Means(sizes, attention.summary.means), a, attention.scale, softmax, values);
+      store(coarse.block(coarse_out, a), values);
+      std::copy_n(softmax.tops, coarse.rows(a), normalizers.peaks + head * blocks + a * kBlock);
+      std::copy_n(softmax.sums, coarse.rows(a), coarse_sums + head * blocks + a * kBlock);
+    });
+  } else {
+    std::fill_n(normalizers.peaks, all_blocks, -FLT_MAX);
+  }
+
+  prefer_huge_pages(sizes, attention.dtype, out);
+  for_each_part(sizes, blocks, 8, [&](int64_t head, int64_t a) {
+    const Fine fine(attention, head);
+    const int64_t row = head * blocks + a;
+    Softmax softmax = start_softmax(normalizers.peaks[row], attention.full ? coarse_sums[row] : 0);
+    Panel values;
+    broadcast(values, dim, attention.full ? coarse_out + row * dim : nullptr);
+    add_keys(fine, attention.inputs, a, attention.scale, softmax, values);
+
+    float inverses[kBlock];
+    for (int i = 0; i < kBlock; ++i) {
+      inverses[i] = 1 / (softmax.sums[i] + kEpsilon);
+      normalizers.log_sums[row * kBlock + i] = softmax.tops[i] + std::log(softmax.sums[i] + kEpsilon);
+    }
+    for (int64_t d = 0; d < dim; ++d) {
+      for (int i = 0; i < kBlock; ++i) values.at[d * kBlock + i] *= inverses[i];
+    }
+    store(fine.block(out, a), values);
+  });
+}
+
+}  // namespace hk::mra
