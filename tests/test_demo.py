@@ -4,6 +4,7 @@ import http.server
 import json
 import socket
 import threading
+import time
 
 import pytest
 import tokenizers
@@ -13,7 +14,7 @@ import typer
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from hub_kernels.cli import demo_model
+from hub_kernels.cli import demo_measure, demo_model
 from hub_kernels.cli.demo import demo
 from hub_kernels.integrations.moe import forward
 
@@ -103,6 +104,13 @@ def test_text_is_printed_as_text(moe):
     assert result.exit_code == 0
     assert r"[bold] [/red] :smile: \x1b[2J" in result.stdout
     assert all(word in result.stdout for word in ("Origin", "tokens/s", "too few tokens", "Agreement"))
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5])
+def test_a_busy_machine_is_pointed_out(moe, monkeypatch, share):
+    assert 0 <= demo_measure._seconds_without_a_core() < time.monotonic()
+    monkeypatch.setattr(demo_measure, "_seconds_without_a_core", lambda: share * time.perf_counter())
+    assert ("Other processes held the cores" in run("--model", moe).stdout) == (share == 0.5)
 
 
 def assert_random_weights(result, reason):

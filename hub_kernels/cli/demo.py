@@ -122,7 +122,8 @@ def _device(name: str | None, dtype: str) -> "torch.device":
 def _cpu_name() -> str:
     import torch
 
-    return f"{torch.backends.cpu.get_cpu_capability()} CPU, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{torch.backends.cpu.get_cpu_capability()} CPU, {threads} thread{'s' * (threads > 1)}"
 
 
 def _plain(text: str) -> str:
@@ -163,6 +164,8 @@ def _show(results: dict[str, Any], console: Console) -> None:
     )
     if stock["tokens"] != ours["tokens"]:
         summary += " One different token is enough to send the two texts their own ways."
+    if stock["machine_busy"] or ours["machine_busy"]:
+        summary += "\nOther processes held the cores, so the rates are unreliable: run again on an idle machine."
     console.print("", facts, "", table, "", summary, sep="\n")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..integrations import disable, enable
 
 _WARM_UP_TOKENS = 3
 _PREFILL_RUNS = 3
+_MOST_WAITING = 0.1  # the share of the time spent waiting for a core, above which rates mislead
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Run:
     tokens: list[int]
     prefill_rate: float
     decode_rate: float | None
+    machine_busy: bool
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,20 @@ def now(device: torch.device) -> float:
 def generate(model: Any, prompt: Tensor, max_new_tokens: int) -> Run:
     # A GPU's attention library may prepare a plan for each new length, which would cost only whoever goes first.
     _timed_generate(model, prompt, max_new_tokens if prompt.is_cuda else min(max_new_tokens, _WARM_UP_TOKENS))
+    start, waited = time.perf_counter(), _seconds_without_a_core()
     prefills = [_timed_generate(model, prompt, 1)[1][0] for _ in range(_PREFILL_RUNS - 1)]
     tokens, (prefill, *steps) = _timed_generate(model, prompt, max_new_tokens)
+    busy = _seconds_without_a_core() - waited > _MOST_WAITING * (time.perf_counter() - start)
     prefill_rate = prompt.numel() / statistics.median([*prefills, prefill])
-    return Run(tokens, prefill_rate, 1 / statistics.median(steps) if steps else None)
+    return Run(tokens, prefill_rate, 1 / statistics.median(steps) if steps else None, busy)
+
+
+def _seconds_without_a_core() -> float:
+    """How long this thread has been ready to run while others ran. Zero where the system doesn't say."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def _timed_generate(model: Any, prompt: Tensor, max_new_tokens: int) -> tuple[list[int], list[float]]:
