@@ -1,6 +1,5 @@
 """Random experts layers, an independent float64 oracle, and the comparison of the two."""
 
-import contextlib
 import dataclasses
 import math
 
@@ -9,6 +8,8 @@ import torch.nn.functional as F
 
 from hub_kernels import ops
 from hub_kernels.ops.moe import ClampedGate
+
+from ..harness import assert_same_bits, poisoned_memory
 
 # Of the relative error's norm. In 16 bits it is one step of the format: a gradient passes through four roundings.
 TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-6, torch.float64: 1e-13}
@@ -155,21 +156,6 @@ def assert_all_close(results, expected, dtype):
         assert_close(got, expected[name], dtype, name, least_sizes)
 
 
-def assert_same_bits(results, expected):
-    for name, got in results.items():
-        assert torch.equal(got, expected[name]), f"{name} differs"
-
-
-@contextlib.contextmanager
-def poisoned_memory():
-    """In this mode torch fills new tensors with NaN or the largest integer, the kernels' scratch memory included."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def check(layer):
     """Inference and training match the oracle, and poisoned memory changes no bit. Returns the training results."""
     dtype, expected = layer.tensors["hidden"].dtype, layer.expected()
@@ -181,12 +167,3 @@ def check(layer):
     with poisoned_memory():
         assert_same_bits({"inference": layer(), **layer.results()}, {"inference": out, **results})
     return results
-
-
-def among_nans(tensor, *, offset=0, row_gap=0, step=1):
-    """The same values as a view into a buffer of NaN, which a stray read would bring into the result."""
-    if tensor.dim() == 3 and tensor.stride(2) != 1:
-        return among_nans(tensor.mT, offset=offset, row_gap=row_gap, step=step).mT
-    shape = (*tensor.shape[:-1], tensor.shape[-1] * step + row_gap)
-    buffer = tensor.new_full((offset + math.prod(shape) + 64,), math.nan if tensor.is_floating_point() else 0)
-    return buffer[offset:-64].view(shape)[..., : tensor.shape[-1] * step : step].copy_(tensor)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from hub_kernels import ops
 
-from .layers import FUNCTIONS, assert_all_close, check, clamped_gate, oracle, oracle_gate, poisoned_memory, random_layer
+from ..harness import poisoned_memory
+from .layers import FUNCTIONS, assert_all_close, check, clamped_gate, oracle, oracle_gate, random_layer
 
 GATINGS = {"halves": {}, "interleaved": {"interleaved": True}, "ungated": {"gated": False}}
 SIZES = {

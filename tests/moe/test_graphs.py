@@ -5,7 +5,8 @@ import torch
 
 from hub_kernels import ops
 
-from .layers import assert_all_close, assert_close, assert_same_bits, clamped_gate, random_layer
+from ..harness import assert_same_bits, captured
+from .layers import assert_all_close, assert_close, clamped_gate, random_layer
 
 
 @pytest.fixture(autouse=True)
@@ -72,18 +73,6 @@ def test_fakes_match_the_ops(device, kernel):
     for op, arguments in calls:
         report = torch.library.opcheck(op.default, arguments, test_utils=("test_schema", "test_faketensor"))
         assert set(report.values()) == {"SUCCESS"}
-
-
-def captured(function):
-    """The graph of a function, and the tensors into which each replay writes."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        outputs = function()
-    return graph, outputs
 
 
 @pytest.mark.gpu

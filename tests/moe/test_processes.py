@@ -1,12 +1,10 @@
 """What only a fresh process shows: the very first call, and the lower instruction sets."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
+
+from ..harness import run_python, run_tests_with_capability
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
@@ -14,16 +12,8 @@ HERE = Path(__file__).parent
 PRELUDE = """
 import torch
 from hub_kernels import ops
-from layers import assert_close, random_layer
+from tests.moe.layers import assert_close, random_layer
 """
-
-
-def run_python(*arguments, **variables):
-    paths = [str(HERE.parents[1]), str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"HUB_KERNELS_STRICT": "1", "PYTHONPATH": os.pathsep.join(paths)} | variables
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_first_call_is_compiled(device):
@@ -54,9 +44,6 @@ for layer, out in zip(layers, outputs):
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_set(capability):
-    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs AVX2")
-    files = [str(HERE / name) for name in ("test_gates.py", "test_shapes.py")]
-    options = ["-q", "-x", "-m", "not gpu", "-k", "not long_sums and not decode_limit and not equal_experts"]
-    report = run_python("-m", "pytest", "-p", "no:cacheprovider", *options, *files, ATEN_CPU_CAPABILITY=capability)
-    assert " passed" in report
+    files = [HERE / "test_gates.py", HERE / "test_shapes.py"]
+    keywords = "not long_sums and not decode_limit and not equal_experts"
+    assert " passed" in run_tests_with_capability(capability, files, keywords)

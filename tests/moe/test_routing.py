@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from .layers import assert_same_bits, check, random_layer
+from ..harness import assert_same_bits
+from .layers import check, random_layer
 
 sizes = pytest.mark.parametrize("tokens", [2, 40], ids=["decode", "batch"])
 

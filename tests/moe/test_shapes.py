@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from .layers import among_nans, check, random_layer
+from ..harness import among_nans
+from .layers import check, random_layer
 
 layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
 

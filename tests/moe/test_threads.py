@@ -7,7 +7,8 @@ import torch
 
 from hub_kernels import ops
 
-from .layers import assert_same_bits, check, random_layer
+from ..harness import assert_same_bits
+from .layers import check, random_layer
 
 
 @pytest.mark.cpu_only

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from hub_kernels import ops
 
-from .layers import assert_all_close, assert_close, assert_same_bits, oracle, random_layer
+from ..harness import assert_same_bits
+from .layers import assert_all_close, assert_close, oracle, random_layer
 
 
 class Recorder(TorchDispatchMode):

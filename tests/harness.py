@@ -1,0 +1,113 @@
+"""What the tests of every kernel share: cases for each device, and ways to provoke stray reads and wrong streams."""
+
+import contextlib
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import hub_kernels
+
+
+def parametrize_devices(metafunc, dtypes):
+    """A test that takes `device` runs on each device; one that also takes `dtype`, in each of `dtypes[device]`."""
+    if "device" not in metafunc.fixturenames:
+        return
+    marked = metafunc.definition.get_closest_marker
+    devices = ["cuda"] if marked("gpu") else ["cpu"] if marked("cpu_only") else list(dtypes)
+    marks = {"cpu": [], "cuda": [pytest.mark.gpu]}
+    if "dtype" in metafunc.fixturenames:
+        cases = [
+            pytest.param(device, dtype, marks=marks[device], id=f"{device}-{str(dtype).removeprefix('torch.')}")
+            for device in devices
+            for dtype in dtypes[device]
+        ]
+        metafunc.parametrize(("device", "dtype"), cases, indirect=["device"])
+    else:
+        metafunc.parametrize("device", [pytest.param(device, marks=marks[device]) for device in devices], indirect=True)
+
+
+def native_device(name, request, references):
+    """For a `device` fixture. A call of one of `references` fails the test, unless that takes `fallbacks`."""
+    kernel = hub_kernels.get_kernel(name, device=request.param)
+    assert request.param == kernel.native.DEVICE_TYPE, hub_kernels.explain(name)
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("the reference ran instead of the native kernel")
+
+    if "fallbacks" not in request.fixturenames:
+        for module, function in (path.split(".") for path in references):
+            request.getfixturevalue("monkeypatch").setattr(getattr(kernel, module), function, refuse)
+    return request.param
+
+
+@pytest.fixture
+def fallbacks(kernel, monkeypatch):
+    """Allows the reference, and collects the reasons that the kernel gives for using it."""
+    reasons = []
+    monkeypatch.setattr(kernel.fallback, "_handlers", [lambda op, reason: reasons.append(f"{op}: {reason}")])
+    return reasons
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, waking torch's pool for each small op takes most of the time. Tests of threads use more."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
+
+
+def assert_same_bits(results, expected):
+    for name, got in results.items():
+        assert torch.equal(got, expected[name]), f"{name} differs"
+
+
+@contextlib.contextmanager
+def poisoned_memory():
+    """In this mode torch fills new tensors with NaN or the largest integer, the kernels' scratch memory included."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def among_nans(tensor, *, offset=0, row_gap=0, step=1):
+    """The same values as a view into a buffer of NaN, which a stray read would bring into the result."""
+    if tensor.dim() == 3 and tensor.stride(2) != 1:
+        return among_nans(tensor.mT, offset=offset, row_gap=row_gap, step=step).mT
+    shape = (*tensor.shape[:-1], tensor.shape[-1] * step + row_gap)
+    buffer = tensor.new_full((offset + math.prod(shape) + 64,), math.nan if tensor.is_floating_point() else 0)
+    return buffer[offset:-64].view(shape)[..., : tensor.shape[-1] * step : step].copy_(tensor)
+
+
+def captured(function):
+    """The graph of a function, and the tensors into which each replay writes."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        outputs = function()
+    return graph, outputs
+
+
+def run_python(*arguments, **variables):
+    """The output of a fresh interpreter that may not fall back to a reference."""
+    environment = os.environ | {"HUB_KERNELS_STRICT": "1"} | variables
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_tests_with_capability(capability, files, keywords):
+    """Runs CPU tests again on a lower instruction set, and returns pytest's report."""
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs AVX2")
+    options = ["-p", "no:cacheprovider", "-q", "-x", "-m", "not gpu", "-k", keywords]
+    return run_python("-m", "pytest", *options, *map(str, files), ATEN_CPU_CAPABILITY=capability)
