@@ -56,9 +56,14 @@ class Launcher {
   }
 
   template <class T>
+  void clear(T* data, int64_t count) const {
+    check_cuda(cudaMemsetAsync(data, 0, count * sizeof(T), stream), "clearing memory");
+  }
+
+  template <class T>
   T* zeros(int64_t count) const {
     T* data = context.scratch<T>(count);
-    check_cuda(cudaMemsetAsync(data, 0, count * sizeof(T), stream), "clearing memory");
+    clear(data, count);
     return data;
   }
 

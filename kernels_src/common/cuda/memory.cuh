@@ -36,6 +36,8 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
                : "memory");
 }
 
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Tiles in shared memory have rows of 128 bytes, whose 16-byte chunks are permuted by the row so that a column of
 // chunks covers all banks. This is the 128-byte swizzle of TMA and wgmma, given a tile aligned to 1024 bytes.
 constexpr int kSwizzleBytes = 128;

@@ -61,10 +61,16 @@ __device__ __forceinline__ float dot(const Floats& a, const Floats& b) {
   return sum;
 }
 
-// Every lane gets the sum.
-__device__ __forceinline__ float warp_sum(float value) {
+__device__ __forceinline__ void add_scaled(Floats& sum, float factor, const Floats& term) {
 #pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int i = 0; i < kVectorSize; ++i) sum[i] = fmaf(factor, term[i], sum[i]);
+}
+
+// Every lane gets the sum over its run of kRun lanes, of those that are a multiple of kStep lanes from it.
+template <int kRun = kWarpSize, int kStep = 1, class Number>
+__device__ __forceinline__ Number warp_sum(Number value) {
+#pragma unroll
+  for (int distance = kRun / 2; distance >= kStep; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 
@@ -87,6 +93,20 @@ __device__ __forceinline__ float at_most(float value, float limit) {
 __device__ __forceinline__ float at_least(float value, float limit) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
   return value;
+}
+
+template <int kRun = kWarpSize>
+__device__ __forceinline__ float warp_max(float value) {
+#pragma unroll
+  for (int distance = kRun / 2; distance > 0; distance /= 2)
+    value = at_least(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+// One instruction. Results below the normal range become zero.
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // One special-function instruction, where exp and a division take two. Its error is below 16-bit rounding.

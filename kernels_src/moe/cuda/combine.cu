@@ -30,12 +30,7 @@ __global__ void __launch_bounds__(kThreads) combine_rows(const T* rows, const in
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = row[i] < 0 ? uint4{} : load_once(rows + int64_t(row[i]) * width + col);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const Floats value = widen<T>(values[i]);
-      const float weight = row[i] < 0 ? 0 : score[i];
-#pragma unroll
-      for (int j = 0; j < kVectorSize; ++j) sum[j] = fmaf(weight, value[j], sum[j]);
-    }
+    for (int i = 0; i < kBatch; ++i) add_scaled(sum, row[i] < 0 ? 0 : score[i], widen<T>(values[i]));
   }
   store_vector(out + token * width + col, narrow<T>(sum));
 }

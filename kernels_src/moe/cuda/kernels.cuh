@@ -8,6 +8,10 @@
 
 namespace hk::moe {
 
+inline Matrix scratch_matrix(Context& context, int64_t rows, int64_t cols, Dtype dtype) {
+  return {context.scratch_bytes(rows * cols * size_of(dtype)), rows, cols, dtype};
+}
+
 // One grouped GEMM: pre[row] = weights[expert] @ input[row or its token] + bias[expert], act[row] = gate(pre[row]).
 struct Projection {
   Matrix input;

@@ -4,10 +4,6 @@
 namespace hk::moe {
 namespace {
 
-Matrix scratch_matrix(Context& context, int64_t rows, int64_t cols, Dtype dtype) {
-  return {context.scratch_bytes(rows * cols * size_of(dtype)), rows, cols, dtype};
-}
-
 [[noreturn, maybe_unused]] void refuse_gpu() {
   fail("this build of the moe kernel has no code for this GPU; run `hub-kernels doctor` to see which would fit");
 }

@@ -1,7 +1,7 @@
 // How a projection is cut into tiles, and in which order they run.
 //
-// An expert's rows are spread evenly over as few tiles as hold them, in groups of 16, so that almost no product is
-// spent on padding.
+// An expert's rows are spread evenly over as few parts as hold them, in groups of 16, so that almost no product is
+// spent on padding. A cluster takes one part for one column of output features.
 #pragma once
 
 #include "kernels.cuh"
@@ -19,12 +19,20 @@ struct alignas(16) RowTile {
   __device__ __forceinline__ bool valid() const { return expert >= 0; }
 };
 
+struct TileOrder {
+  int columns, cluster;
+  int band;  // this many parts go through all columns before the next begin, so that their rows stay in L2
+  // Whether all tiles of one size run before any smaller one. Tiles that run side by side then keep in step, which
+  // long ones need in order to find each other's operands in L2.
+  bool by_size;
+};
+
 // Finds tiles by their index, for a whole warp. Each lane looks at one of 32 consecutive experts.
 template <int kMaxGroups>
 class RowTileWalk {
  public:
-  __device__ __forceinline__ RowTileWalk(const int* offsets, int experts, int columns, int cluster, int band)
-      : offsets_(offsets), experts_(experts), columns_(columns), cluster_(cluster), band_(band) {
+  __device__ __forceinline__ RowTileWalk(const int* offsets, int experts, const TileOrder& order)
+      : offsets_(offsets), experts_(experts), order_(order) {
     read_experts(0);
   }
 
@@ -33,40 +41,53 @@ class RowTileWalk {
     unsigned later;
     while ((later = __ballot_sync(kAllLanes, index < end_)) == 0) {
       first_expert_ += kWarpSize;
-      if (first_expert_ >= experts_) return {-1, 0, 0, 0};
+      if (first_expert_ >= experts_) {
+        if (!order_.by_size || --size_ == 0) return {-1, 0, 0, 0};
+        first_expert_ = 0;
+      }
       read_experts(__shfl_sync(kAllLanes, end_, kWarpSize - 1));
     }
-    const int lane = __ffs(later) - 1;
-    const int groups = __shfl_sync(kAllLanes, groups_, lane), parts = parts_of(groups);
-    index -= __shfl_sync(kAllLanes, end_, lane) - parts * columns_;
+    const int lane = __ffs(later) - 1, groups = __shfl_sync(kAllLanes, groups_, lane);
+    const Parts parts = parts_of(groups);
+    index -= __shfl_sync(kAllLanes, end_, lane) - parts.count * order_.columns;
 
-    // A band of parts goes through all columns before the next begins, so that its rows stay in L2.
-    const int band = ceil_div(parts, ceil_div(parts, band_));
-    const int first_part = index / (band * columns_) * band, height = min(band, parts - first_part);
-    index -= first_part * columns_;
-    const int part = first_part + index % height;
+    const int band = ceil_div(parts.count, ceil_div(parts.count, order_.band));
+    const int before = index / (band * order_.columns) * band, height = min(band, parts.count - before);
+    index -= before * order_.columns;
+    const int part = parts.first + before + index % height;
 
-    // The blocks of a cluster advance together, so they get equal shares.
-    const int shares = ceil_div(groups, cluster_), least = shares / parts, larger = shares % parts;
-    const int share = least + (part < larger);
-    const int first_group = (part * least + min(part, larger)) * cluster_ + rank * share;
+    const int share = parts.least + (part < parts.larger);
+    const int first_group = (part * parts.least + min(part, parts.larger)) * order_.cluster + rank * share;
     const int first_row = __shfl_sync(kAllLanes, first_row_, lane) + first_group * kGroupRows;
     return {first_expert_ + lane, index / height, first_row, min(share, groups - first_group)};
   }
 
  private:
-  __device__ __forceinline__ int parts_of(int groups) const { return ceil_div(groups, cluster_ * kMaxGroups); }
+  // The blocks of a cluster advance together, so they get equal shares of a part.
+  struct Parts {
+    int least, larger;  // a share has `least` groups, and one more in the first `larger` parts
+    int first, count;   // the parts that run in this pass over the experts
+  };
+
+  __device__ __forceinline__ Parts parts_of(int groups) const {
+    const int shares = ceil_div(groups, order_.cluster), all = ceil_div(shares, kMaxGroups);
+    const int least = shares / max(all, 1), larger = shares - least * all;
+    if (!order_.by_size) return {least, larger, 0, all};
+    if (size_ == least) return {least, larger, larger, all - larger};
+    return {least, larger, 0, size_ == least + 1 ? larger : 0};
+  }
 
   __device__ __forceinline__ void read_experts(int tiles_before) {
     const int expert = first_expert_ + threadIdx.x % kWarpSize;
     first_row_ = offsets_[min(expert, experts_)];
     groups_ = (offsets_[min(expert + 1, experts_)] - first_row_) / kGroupRows;
-    end_ = tiles_before + warp_prefix_sum(parts_of(groups_) * columns_);
+    end_ = tiles_before + warp_prefix_sum(parts_of(groups_).count * order_.columns);
   }
 
   const int* offsets_;
-  int experts_, columns_, cluster_, band_;
-  int first_expert_ = 0;
+  int experts_;
+  TileOrder order_;
+  int first_expert_ = 0, size_ = kMaxGroups;
   int first_row_, groups_, end_;  // of this lane's expert; end_ is the index after its last tile
 };
 

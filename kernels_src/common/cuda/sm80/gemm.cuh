@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/cuda/memory.cuh"
-#include "common/cuda/numeric.cuh"
+#include "common/cuda/sm80/mma.cuh"
 
 namespace hk::sm80 {
 
@@ -43,31 +43,12 @@ __device__ __forceinline__ void load_fragment(uint32_t (&r)[4], uint32_t operand
   const int lane = threadIdx.x % kWarpSize, upper = lane / 8 % 2, second = lane / 16;
   if constexpr (kMajor == Major::kDepth) {
     const uint32_t address = operand + first * kSwizzleBytes + swizzled(8 * upper + lane % 8, 2 * slice + second);
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                 : "r"(address));
+    load_matrices<false>(r, address);
   } else {
     const uint32_t address = operand + first / 64 * kBlockBytes + slice * kSliceDepth * kSwizzleBytes +
                              swizzled(8 * second + lane % 8, first % 64 / 8 + upper);
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                 : "r"(address));
+    load_matrices<true>(r, address);
   }
-}
-
-template <class T>
-__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define HK_MMA(TYPE)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kIsBFloat16<T>) {
-    HK_MMA("bf16");
-  } else {
-    HK_MMA("f16");
-  }
-#undef HK_MMA
 }
 
 template <class T, Major kMajorA, Major kMajorB>
@@ -83,7 +64,7 @@ class GemmTile {
     float sums[4][8][4] = {};
     if (steps > 0) load(stage(0), stage(0) + kOperandBytes, 0);
     for (int step = 0; step < steps; ++step) {
-      asm volatile("cp.async.wait_all;" ::: "memory");
+      wait_for_copies();
       __syncthreads();
       if (step + 1 < steps) load(stage(step + 1), stage(step + 1) + kOperandBytes, step + 1);
       multiply_stage<4>(sums, stage(step), own_groups);

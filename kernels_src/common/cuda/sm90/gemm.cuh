@@ -65,7 +65,7 @@ __device__ __forceinline__ void gather_tiles(RingFor<Problem>& ring, const Probl
     problem.gather(gatherer, tile);
     for (int i = 0; i < problem.result_stages(); ++i) gatherer.leave_for_results();
   });
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
 }
 
 template <class Problem>

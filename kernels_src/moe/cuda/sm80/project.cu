@@ -75,10 +75,10 @@ __device__ __forceinline__ void finish_tile(const Gemm& gemm, const Projection& 
 // The grid is sized for the worst routing, and surplus blocks leave at once.
 template <class T, Major kWeightMajor>
 __global__ void __launch_bounds__(kGemmThreads, 2)
-    project_tile(const Projection projection, const Routing routing, int column_count) {
+    project_tile(const Projection projection, const Routing routing, const TileOrder order) {
   extern __shared__ __align__(128) char shared_memory[];
   follow_previous_kernel();
-  const RowTile tile = RowTileWalk<kMaxGroups>(routing.offsets, routing.experts, column_count, 1, 16)(blockIdx.x, 0);
+  const RowTile tile = RowTileWalk<kMaxGroups>(routing.offsets, routing.experts, order)(blockIdx.x, 0);
   if (!tile.valid()) return;
   const Columns columns(projection, tile.column);
   const Weights& w = projection.weights;
@@ -128,10 +128,11 @@ void project(const Launcher& launch, const Projection& projection, const Routing
   const int columns =
       projection.gate.gating == Gating::kHalves ? ceil_div(out / 2, kTileSide / 2) : ceil_div(out, kTileSide);
   const int64_t most_row_tiles = routing.slots() / kTileSide + std::min(routing.experts, routing.slots());
+  const TileOrder order{.columns = columns, .cluster = 1, .band = 16, .by_size = false};
   with_half_type(projection.input.dtype, [&](auto type) {
     using T = decltype(type);
     launch(projection.weights.transposed() ? project_tile<T, Major::kWidth> : project_tile<T, Major::kDepth>,
-           {most_row_tiles * columns, kGemmThreads, kGemmSharedBytes}, projection, routing, columns);
+           {most_row_tiles * columns, kGemmThreads, kGemmSharedBytes}, projection, routing, order);
   });
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/cuda/sm90/gemm.cuh"
+#include "gather.cuh"
 #include "project_epilogue.cuh"
 
 namespace hk::moe::sm90 {
@@ -11,18 +12,16 @@ template <class T, Major kWeightMajor>
 struct Project {
   using Tile = RowTile;
   static constexpr int kMaxWidth = kMaxGroups * kGroupRows;
-  static constexpr int kBand = 8;
 
   CUtensorMap weights, rows;
   RowEpilogue<T> epilogue;
   const T* tokens;  // the input if it is gathered, else null
   const int *offsets, *row_slot;
   int* tile_counter;
-  int experts, top_k, depth, columns, cluster;
+  int experts, top_k, depth, cluster;
+  TileOrder order;
 
-  __device__ __forceinline__ auto tile_order() const {
-    return RowTileWalk<kMaxGroups>(offsets, experts, columns, cluster, kBand);
-  }
+  __device__ __forceinline__ auto tile_order() const { return RowTileWalk<kMaxGroups>(offsets, experts, order); }
   __device__ __forceinline__ bool gathers() const { return tokens != nullptr; }
   __device__ __forceinline__ int steps(const Tile&) const { return ceil_div(unsigned(depth), kStepDepth); }
   __device__ __forceinline__ int result_stages() const { return 1 + epilogue.keeps_pre; }
@@ -112,10 +111,14 @@ void project_as(const Launcher& launch, const Projection& projection, const Rout
   epilogue.width = weights.out / halves;
 
   problem.weights = weight_map(weights);
-  if (projection.gathers) {
-    problem.tokens = static_cast<const T*>(projection.input.data);
-  } else {
+  if (!projection.gathers) {
     problem.rows = row_map(projection.input);
+  } else if (repays_gathering_first(weights.out, routing)) {
+    const Matrix rows = scratch_matrix(launch.context, routing.rows(), weights.in, projection.input.dtype);
+    gather_rows(launch, projection.input, 0, routing, rows);
+    problem.rows = row_map(rows);
+  } else {
+    problem.tokens = static_cast<const T*>(projection.input.data);
   }
   problem.offsets = routing.offsets;
   problem.row_slot = routing.row_slot;
@@ -123,9 +126,12 @@ void project_as(const Launcher& launch, const Projection& projection, const Rout
   problem.experts = routing.experts;
   problem.top_k = routing.top_k;
   problem.depth = weights.in;
-  problem.columns = ceil_div(epilogue.width, kTileHeight / halves);
   // Sharing the weights between two blocks pays once an expert has more rows than one block takes.
   problem.cluster = routing.slots() > routing.experts * problem.kMaxWidth ? 2 : 1;
+  problem.order = {.columns = ceil_div(epilogue.width, kTileHeight / halves),
+                   .cluster = problem.cluster,
+                   .band = 8,
+                   .by_size = weights.in >= 8192 && routing.slots() >= 1024 * routing.experts};
   launch_gemm(launch, problem);
 }
 

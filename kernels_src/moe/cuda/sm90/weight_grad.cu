@@ -1,6 +1,8 @@
 // The weight gradients. The reduction runs over an expert's rows: `a` is by_row and `b` is by_token, gathered.
+#include <algorithm>
+
 #include "common/cuda/sm90/gemm.cuh"
-#include "cuda/kernels.cuh"
+#include "gather.cuh"
 
 namespace hk::moe::sm90 {
 namespace {
@@ -22,8 +24,8 @@ struct OuterProducts {
   static constexpr int kBand = 8;
   using GradRing = Ring<Tile, kMaxWidth>;
 
-  CUtensorMap by_row, out;
-  const char* by_token;
+  CUtensorMap by_row, gathered, out;
+  const char* by_token;  // null if it has been gathered
   const int *offsets, *row_slot;
   int* tile_counter;
   int experts, top_k, token_width, cluster;
@@ -42,7 +44,7 @@ struct OuterProducts {
     };
   }
 
-  __device__ __forceinline__ bool gathers() const { return true; }
+  __device__ __forceinline__ bool gathers() const { return by_token != nullptr; }
   __device__ __forceinline__ int steps(const Tile& tile) const { return ceil_div(unsigned(tile.rows), kStepDepth); }
   __device__ __forceinline__ int result_stages() const { return 1; }
   __device__ __forceinline__ int row_feature(const Tile& tile) const {
@@ -55,7 +57,11 @@ struct OuterProducts {
 
   __device__ __forceinline__ void load(Loader<GradRing>& loader, const Tile& tile, int step) const {
     const int row = tile.first_row + step * kStepDepth, feature = row_feature(tile);
-    loader.load_a(by_row, 0, [&](int block) { return Corner{0, row, feature + block * 64}; });
+    const int blocks_of_b = gathers() ? 0 : kMaxWidth / 64;
+    loader.load_a(by_row, blocks_of_b * kBlockBytes, [&](int block) { return Corner{0, row, feature + block * 64}; });
+    for (int block = 0; block < blocks_of_b; ++block) {
+      loader.load_b(block * kBlockBytes, gathered, {0, row, token_feature(tile) + block * 64});
+    }
   }
 
   // A warp copies 16 rows a step, two at a time. Its lanes look up their tokens a step ahead. Padding is zero.
@@ -125,25 +131,46 @@ struct OuterProducts {
   }
 };
 
+CUtensorMap step_map(const Matrix& matrix) {
+  return tensor_map(matrix.data, dense_shape(1, matrix.rows, matrix.cols), kStepDepth);
+}
+
 template <class T, bool kTokenSideFirst>
 void weight_grad_as(const Launcher& launch, const WeightGrad& operands, const Routing& routing) {
   const int64_t row_width = operands.by_row.cols, token_width = operands.by_token.cols;
-  const TensorShape out_shape = kTokenSideFirst ? dense_shape(routing.experts, token_width, row_width)
-                                                : dense_shape(routing.experts, row_width, token_width);
   OuterProducts<T, kTokenSideFirst> problem{};
-  problem.by_row = tensor_map(operands.by_row.data, dense_shape(1, operands.by_row.rows, row_width), kStepDepth);
-  problem.out = tensor_map(operands.out, out_shape, 64);
-  problem.by_token = static_cast<const char*>(operands.by_token.data);
+  problem.by_row = step_map(operands.by_row);
   problem.offsets = routing.offsets;
   problem.row_slot = routing.row_slot;
-  problem.tile_counter = launch.zeros<int>(1);
   problem.experts = routing.experts;
   problem.top_k = routing.top_k;
-  problem.token_width = token_width;
-  problem.cluster = token_width > problem.kMaxWidth ? 2 : 1;
   problem.row_tiles = ceil_div(row_width, kTileHeight);
-  problem.token_tiles = ceil_div(token_width, problem.kMaxWidth * problem.cluster);
-  launch_gemm(launch, problem);
+
+  const auto launch_for_token_side = [&](int64_t first, int64_t width) {
+    TensorShape shape = kTokenSideFirst ? dense_shape(routing.experts, token_width, row_width)
+                                        : dense_shape(routing.experts, row_width, token_width);
+    (kTokenSideFirst ? shape.rows : shape.cols) = width;
+    problem.out = tensor_map(static_cast<T*>(operands.out) + first * (kTokenSideFirst ? row_width : 1), shape, 64);
+    problem.tile_counter = launch.zeros<int>(1);
+    problem.token_width = width;
+    problem.cluster = width > problem.kMaxWidth ? 2 : 1;
+    problem.token_tiles = ceil_div(width, problem.kMaxWidth * problem.cluster);
+    launch_gemm(launch, problem);
+  };
+  if (!repays_gathering_first(row_width, routing)) {
+    problem.by_token = static_cast<const char*>(operands.by_token.data);
+    return launch_for_token_side(0, token_width);
+  }
+
+  // One band at a time, because this is where a training step's memory peaks.
+  const int64_t band = std::min<int64_t>(problem.kBand * 2 * problem.kMaxWidth, token_width);
+  Matrix rows = scratch_matrix(launch.context, routing.rows(), band, operands.by_token.dtype);
+  for (int64_t first = 0; first < token_width; first += band) {
+    rows.cols = std::min(band, token_width - first);
+    gather_rows(launch, operands.by_token, first, routing, rows);
+    problem.gathered = step_map(rows);
+    launch_for_token_side(first, rows.cols);
+  }
 }
 
 }  // namespace
