@@ -59,9 +59,8 @@ struct QkvCall {
     const Heads view{tensor.data_ptr(), batch > 1 ? strides[0] : dim, heads > 1 ? strides[1] : dim,
                      length > 1 ? strides[2] : dim};
     const uintptr_t steps = (view.batch_stride | view.head_stride | view.row_stride) * size_of(dtype);
-    if ((dim == 1 || strides[3] == 1) && (reinterpret_cast<uintptr_t>(view.data) | steps) % kByteAlign == 0) {
-      return view;
-    }
+    const bool aligned = (reinterpret_cast<uintptr_t>(view.data) | steps) % kByteAlign == 0;
+    if ((dim == 1 || strides[3] == 1) && aligned && view.row_stride * size_of(dtype) <= UINT32_MAX) return view;
     Tensor copy = call.empty({batch, heads, length, dim}, scalar_type);
     torch::stable::copy_(copy, tensor);
     return {call.keep(copy), heads * length * dim, length * dim, dim};

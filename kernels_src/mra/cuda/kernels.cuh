@@ -1,0 +1,133 @@
+// The launches from which mra.cu puts the ops together.
+//
+// The coarse term is itself attention, over the blocks' means, so both resolutions are passes of the same kind.
+// Logits, peaks and logarithms of sums are all in base 2.
+#pragma once
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/numeric.cuh"
+#include "mra.h"
+
+namespace hk::mra {
+
+// Sizes, and the blocks' bits.
+struct Layout {
+  int heads, length, dim, blocks, words;
+  const uint32_t* tokens;
+
+  Layout(const Sizes& sizes, const uint32_t* tokens)
+      : heads(sizes.heads),
+        length(sizes.length),
+        dim(sizes.dim),
+        blocks(sizes.blocks()),
+        words(sizes.words()),
+        tokens(tokens) {}
+
+  // Those of the 32 things from 32 * group on that are among the first `count`.
+  static __device__ __forceinline__ uint32_t bits_below(int count, int group) {
+    return __funnelshift_lc(kAllLanes, 0, max(count - 32 * group, 0));
+  }
+
+  // `head` counts over the whole batch.
+  template <class T>
+  __device__ __forceinline__ T* head_start(const Heads& tensor, unsigned head) const {
+    return static_cast<T*>(tensor.data) + head / heads * tensor.batch_stride + head % heads * tensor.head_stride;
+  }
+};
+
+// Which positions of a head's blocks are tokens. A block past the end has none.
+class TokenBits {
+ public:
+  __device__ __forceinline__ TokenBits(const Layout& layout, unsigned head)
+      : words_(layout.tokens + int64_t(head / layout.heads) * layout.blocks), length_(layout.length) {}
+
+  __device__ __forceinline__ uint32_t operator[](unsigned block) const {
+    const uint32_t present = Layout::bits_below(length_, block);
+    return present ? words_[block] & present : 0;
+  }
+
+ private:
+  const uint32_t* words_;
+  int length_;
+};
+
+// Dense [batch, heads, blocks, dim] in fp32.
+inline Heads by_block(float* data, const Sizes& sizes) {
+  return {data, sizes.heads * sizes.blocks() * sizes.dim, sizes.blocks() * sizes.dim, sizes.dim};
+}
+
+inline Qkv three_by_block(float* data, const Sizes& sizes) {
+  const int64_t each = sizes.all_heads() * sizes.blocks() * sizes.dim;
+  return {by_block(data, sizes), by_block(data + each, sizes), by_block(data + 2 * each, sizes)};
+}
+
+// What a block's queries start from in full mode, besides the weighted sum of the coarse values.
+struct alignas(8) Seed {
+  float max, total;  // the weights are relative to max, and add up to total
+};
+
+struct Forward {
+  Layout layout;
+  Qkv inputs;
+  const uint32_t* selection;
+  float scale;
+  Heads out, coarse_sums;  // the coarse pass writes coarse_sums, seeds and peaks; they are null in sparse mode
+  Seed* seeds;
+  Normalizers normalizers;
+};
+
+// All that the backward pass needs of a query's row of weights. log_sum is infinite for padding.
+struct alignas(8) RowStats {
+  float log_sum, out_dot_grad;
+};
+
+struct Backward {
+  Layout layout;
+  Qkv inputs;
+  const uint32_t *selection, *transposed_selection;
+  float scale;
+  Heads grad_out;
+  const RowStats* stats;  // [batch, heads, rows rounded up to 32]
+  Qkv grads;
+  Qkv mean_grads;  // for the fine pass to hand on to the tokens; null in sparse mode
+};
+
+// How operands are stored and multiplied. Two more products make up for what TF32 drops of fp32.
+template <class Stored, bool kThreeProducts = false>
+struct Precision {
+  using Element = Stored;
+  static constexpr bool kCompensated = kThreeProducts;
+};
+using BFloat16 = Precision<nv_bfloat16>;
+using Float16 = Precision<half>;
+using Tf32 = Precision<float>;
+using Float32 = Precision<float, true>;
+
+enum class Level { kFine, kCoarse };
+
+template <class P, Level kLevel>
+struct Passes {
+  static void forward(const Launcher& launch, const Forward& pass, int64_t all_heads);
+  static void backward(const Launcher& launch, const Backward& pass, int64_t all_heads);
+};
+
+// Makes the fine pass's RowStats. In full mode also the coarse pass's, and its grad_out.
+void prepare_backward(const Launcher& launch, const Attention& attention, const Heads& out,
+                      const Normalizers& normalizers, const Heads& grad_out, RowStats* fine, RowStats* coarse,
+                      float* coarse_grad_out);
+
+void transpose_selection(const Launcher& launch, const Sizes& sizes, const uint32_t* selection, uint32_t* transposed);
+
+// keys[batch, heads, blocks, words * 32] are ordered as the pairs' scores, and 0 where a block has no tokens.
+void rank_pairs(const Launcher& launch, const Sizes& sizes, const Summary& summary, float scale, const Budget& budget,
+                uint32_t* keys);
+
+void keep_best_pairs(const Launcher& launch, const Sizes& sizes, const uint32_t* keys, int budget, uint32_t* selection);
+
+// Calls function(integral_constant) with the width of the tiles that hold this many features.
+template <class Function>
+void with_tile_width(int64_t dim, Function function) {
+  dim <= 64 ? function(std::integral_constant<int, 64>{}) : function(std::integral_constant<int, kMaxDim>{});
+}
+
+}  // namespace hk::mra
