@@ -25,8 +25,8 @@ def _mra(device: torch.device) -> Iterator[Call]:
     mask = torch.arange(length, device=device) < torch.tensor([[length], [200]], device=device)
     # Close scores may rank either way in another precision, so the choice is given, or made from exact sums.
     selection = torch.rand(2, heads, blocks, blocks, device=device) < 0.3
-    exact = torch.randint(-2, 3, (2, 1, heads, 32 * blocks, 16), device=device).float()
-    yield "mra_select_blocks", tuple(exact), {"num_blocks": blocks}
+    exact = torch.randint(-2, 3, (3, 1, heads, 32 * blocks, 16), device=device).float()
+    yield "mra_attention", tuple(exact), {"num_blocks": 3 * blocks, "diagonal_n_blocks": 1}
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         q, k, v = torch.randn(3, 2, heads, length, dim, device=device, dtype=dtype)
         yield "mra_attention", (q, k, v, mask), {"num_blocks": 0, "selection": selection}

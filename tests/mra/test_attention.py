@@ -36,6 +36,12 @@ def test_every_head_size(device):
         check(random_case(device, torch.float32, batch=1, heads=1, length=70, dim=dim))
 
 
+@pytest.mark.cpu_only
+def test_head_size_padded_as_for_cuda(device, kernel, monkeypatch):
+    monkeypatch.setattr(kernel.native, "DIM_STEP", 8)
+    assert check(random_case(device, torch.float32, dim=13, padding="left"))["out"].transpose(1, 2).is_contiguous()
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_over_32_blocks_with_both_priors(device, dtype, dim):
     """The first rows and columns are full, and the others nearly empty."""

@@ -67,7 +67,7 @@ class Ranks {
     if (!fine_.present(a)) return std::fill(ranks, ranks + blocks, kIneligible);
     float peak = -INFINITY;
     for (int64_t b = 0; b < blocks; ++b) {
-      if (fine_.present(b)) peak = std::max(peak, logits[b]);
+      if (fine_.present(b) && (logits[b] > peak || std::isnan(logits[b]))) peak = logits[b];
     }
     for (int64_t b = 0; b < blocks; ++b) logits[b] -= peak;
     const auto favour = [&](int64_t first, int64_t end) {

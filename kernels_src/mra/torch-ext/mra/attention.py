@@ -47,13 +47,16 @@ def mra_attention(
     if dim % native.DIM_STEP:
         q, k, v = _pad_dim(q), _pad_dim(k), _pad_dim(v)
     options = (scale, full, q.dtype == torch.float32 and native.allows_tf32())
+    words = None if selection is None else pack(selection)
     out: Tensor
-    if selection is not None or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         if torch.compiler.is_compiling():
             k, v = k.view_as(k), v.view_as(v)  # Dynamo refuses a node that gets one tensor twice
-        out = Attend.apply(q, k, v, mask, None if selection is None else pack(selection), budget, options)
-    else:
+        out = Attend.apply(q, k, v, mask, words, budget, options)
+    elif words is None:
         out = ops.attention.default(q, k, v, mask, *budget, *options)
+    else:
+        out = ops.attend.default(q, k, v, *ops.summarize.default(q, k, v, mask), words, *options)[0]
     if dim % native.DIM_STEP:
         out = out[..., :dim].contiguous()
     return out.transpose(1, 2)

@@ -37,4 +37,5 @@ class Attend(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         out, *saved = ctx.saved_tensors
         grads = ops.attend_backward.default(grad_out.transpose(1, 2), out.transpose(1, 2), *saved, *ctx.options)
-        return *(grad.transpose(1, 2) for grad in grads), None, None, None, None
+        grad_q, grad_k, grad_v = grads
+        return grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2), None, None, None, None

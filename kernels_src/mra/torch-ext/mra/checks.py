@@ -33,7 +33,7 @@ def check_dtype(name: str, tensor: Tensor, first: Tensor | None = None) -> None:
 
 
 def checked_count(name: str, count: int) -> int:
-    if not isinstance(count, int | torch.SymInt):
+    if not isinstance(count, (int, torch.SymInt)):
         # A tensor would have to be read back from its device.
         if isinstance(count, Tensor) or not hasattr(count, "__index__"):
             raise TypeError(f"expected {name} as an int, got {type(count).__name__}")
