@@ -97,6 +97,25 @@ def captured(function):
     return graph, outputs
 
 
+def on_side_stream(function, operand):
+    """Calls the function with any wait for the host forbidden, on a stream that is slow to give the operand its values.
+
+    A launch on any other stream would see zeros.
+    """
+    values = operand.clone()
+    operand.zero_()
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            operand.copy_(values)
+            return function()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+
+
 def run_python(*arguments, **variables):
     """The output of a fresh interpreter that may not fall back to a reference."""
     environment = os.environ | {"HUB_KERNELS_STRICT": "1"} | variables

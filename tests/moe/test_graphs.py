@@ -5,7 +5,7 @@ import torch
 
 from hub_kernels import ops
 
-from ..harness import assert_same_bits, captured
+from ..harness import assert_same_bits, captured, on_side_stream
 from .layers import assert_all_close, assert_close, clamped_gate, random_layer
 
 
@@ -110,20 +110,7 @@ def test_side_stream_without_a_wait_for_the_host(device, tokens):
         swapped = ops.transpose_experts(layer.tensors["hidden"][None])
         return {"inference": layer(), "swapped": swapped, **layer.results()}
 
-    expected = run()
-    hidden = layer.tensors["hidden"]
-    layer.tensors["hidden"] = torch.zeros_like(hidden)
-    torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(50_000_000)  # a launch on any other stream would see the zeros
-            layer.tensors["hidden"].copy_(hidden)
-            results = run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert_same_bits(results, expected)
+    assert_same_bits(run(), on_side_stream(run, layer.tensors["hidden"]))
 
 
 @pytest.mark.gpu

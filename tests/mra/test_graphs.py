@@ -7,7 +7,7 @@ import torch
 
 from hub_kernels import ops
 
-from ..harness import assert_same_bits, captured
+from ..harness import assert_same_bits, captured, on_side_stream
 from .cases import assert_matches, random_case
 
 
@@ -155,19 +155,7 @@ def test_side_stream_without_a_wait_for_the_host(device, kernel):
             **case.results(),
         }
 
-    expected, q = run(), case.q
-    case.q = torch.zeros_like(q)
-    torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(50_000_000)  # a launch on any other stream would see the zeros
-            case.q.copy_(q)
-            results = run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert_same_bits(results, expected)
+    assert_same_bits(run(), on_side_stream(run, case.q))
 
 
 @pytest.mark.gpu

@@ -40,5 +40,5 @@ def test_real_attention_without_a_kernel():
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_set(capability):
     files = [Path(__file__).with_name(f"test_{name}.py") for name in ("attention", "tile_ops")]
-    keywords = "sizes or scattered or logits or 16_bit or nan or (priors and float32)"
+    keywords = "sizes or scattered or logits or passes_through or nan"
     assert " passed" in run_tests_with_capability(capability, files, keywords)
