@@ -1,11 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 import hub_kernels
 from hub_kernels.integrations.moe import forward
+from hub_kernels.integrations.mra import forward as mra_forward
 
+from ..harness import native_device
 from ..moe.conftest import one_thread  # noqa: F401 (a fixture that every test uses)
+from ..mra.conftest import REFERENCES
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +56,17 @@ def target(request, monkeypatch):
 
     monkeypatch.setattr(hub_kernels.get_kernel("moe", device=request.param[0]).reference, "moe_experts", refuse)
     return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """For MRA models. The test fails if the reference runs in place of native code."""
+    return native_device("mra", request, REFERENCES)
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    """The arguments of each call of the MRA op."""
+    spy = mock.Mock(wraps=mra_forward.mra_attention)
+    monkeypatch.setattr(mra_forward, "mra_attention", spy)
+    return spy.call_args_list

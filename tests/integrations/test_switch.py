@@ -182,7 +182,7 @@ def test_weights_that_are_wrapped_later_take_the_stock_function(monkeypatch):
     ("arguments", "kind", "message"),
     [
         ({"kernels": ["moe", "meo"]}, ValueError, "'meo', which is unknown"),
-        ({"kernels": "mra"}, ValueError, "'mra', which has no transformers adapter"),
+        ({"kernels": "gemm"}, ValueError, "'gemm', which has no transformers adapter"),
         ({"kernels": 3}, TypeError, "list of names"),
         ({"model": "moe"}, TypeError, "expected a model"),
     ],

@@ -4,10 +4,9 @@ An experts module looks up the name in its config on every call, so switching me
 needed to switch back is kept in the name itself, which follows a config through copies and is never saved with it.
 """
 
-import gc
 import logging
 from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from functools import cache
 from typing import Any, Self, TypeVar
 
 from torch import nn
@@ -15,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers.base import HfQuantizer
 
+from .._hooks import alive, wrap
 from .forward import STOCK_DEFAULT, experts_forward, is_plain
 
 NAME = "hub_kernels"
@@ -50,7 +50,7 @@ def enable(model: nn.Module | None) -> None:
         _switch_on(switchable_configs(model.modules()))
         return
     _for_all_models = True
-    configs = switchable_configs(_alive(nn.Module))
+    configs = switchable_configs(alive(nn.Module))
     _switch_on(filter(_has_default, configs))
     if STOCK_DEFAULT != "auto" and any(config._experts_implementation == STOCK_DEFAULT for config in configs):
         _log.warning(
@@ -64,7 +64,7 @@ def disable(model: nn.Module | None) -> None:
     global _for_all_models
     if model is None:
         _for_all_models = False
-        _switch_back(_alive(PreTrainedConfig))
+        _switch_back(alive(PreTrainedConfig))
         return
     configs: list[Any] = [module.config for module in model.modules() if _is_experts(module)]
     _switch_back(configs)
@@ -97,11 +97,6 @@ def _has_default(config: Any) -> bool:
     return name is None or name is _defaults.get(name)
 
 
-def _alive(kind: type[_T]) -> list[_T]:
-    """transformers keeps no list of its models. `isinstance` is avoided because it would wake lazy proxies."""
-    return [thing for thing in gc.get_objects() if kind in type(thing).__mro__]
-
-
 def _is_experts(module: nn.Module) -> bool:
     """Whether the module's class has the decorator `use_experts_implementation`."""
     return {"config", "has_gate", "is_transposed"} <= vars(module).keys()
@@ -123,24 +118,14 @@ def switchable_configs(modules: Iterable[nn.Module]) -> list[Any]:
 def _install() -> None:
     """Register the name and the hooks. They stay, and change no model's behaviour while nothing is enabled."""
     ExpertsInterface.register(NAME, experts_forward)
-    _wrap(PreTrainedModel, "get_correct_experts_implementation", _note_default)
-    _wrap(PreTrainedModel, "post_init", _switch_new_model)
-    _wrap(HfQuantizer, "postprocess_model", _release_quantised)
-    _wrap(ExpertsInterface, "get_interface", _look_up)
+    wrap(PreTrainedModel, "get_correct_experts_implementation", _note_default)
+    wrap(PreTrainedModel, "post_init", _switch_new_model)
+    wrap(HfQuantizer, "postprocess_model", _release_quantised)
+    wrap(ExpertsInterface, "get_interface", _look_up)
     # The hooks come too late for these. Where the default is "grouped_mm" it can't be told from a choice.
-    for config in _alive(PreTrainedConfig):
+    for config in alive(PreTrainedConfig):
         if vars(config).get("_experts_implementation_internal") == "auto":
             config._experts_implementation_internal = _as_default("auto")
-
-
-def _wrap(owner: type, method: str, hook: Callable[..., Any]) -> None:
-    original = getattr(owner, method)
-
-    @wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    setattr(owner, method, wrapper)
 
 
 def _note_default(original: Callable[..., str], model: PreTrainedModel, requested_experts: str | None) -> str:

@@ -1,0 +1,5 @@
+"""The adapter for transformers' `Mra*` models."""
+
+from .switch import disable, enable
+
+__all__ = ["disable", "enable"]

@@ -1,0 +1,118 @@
+"""Turns the fused attention on and off.
+
+MRA has no attention interface, so its classes get hooks. A module follows `enable()` and `disable()`, unless it holds
+a choice of its own from `enable(model)` or `disable(model)`.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from types import MethodType
+from typing import Any, Self
+
+from torch import Tensor, nn
+from transformers.models.mra import modeling_mra
+from transformers.models.mra.modeling_mra import MraModel, MraSelfAttention
+
+from .._hooks import alive, wrap
+from .forward import attention_forward, prepared_mask
+
+_log = logging.getLogger(__name__)
+_for_all_models = False
+_skipped_stock_kernel = False
+
+
+@dataclass(frozen=True)
+class _Choice:
+    fused: bool
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled model must load where this package is absent, so the choice comes back as None.
+        return type(None), ()
+
+
+def enable(model: nn.Module | None) -> None:
+    _switch(model, fused=True)
+
+
+def disable(model: nn.Module | None) -> None:
+    if _switch(model, fused=False) and _skipped_stock_kernel and modeling_mra.mra_cuda_kernel is None:
+        _log.warning(
+            "An MRA model was built while hub_kernels was enabled, so transformers has not loaded its own kernel, and "
+            "its attention now returns zeros. Call transformers.models.mra.modeling_mra.load_cuda_kernels()."
+        )
+
+
+def _switch(model: nn.Module | None, *, fused: bool) -> bool:
+    """Returns whether any module has changed sides."""
+    global _for_all_models
+    modules = _hooked(alive(nn.Module) if model is None else model.modules())
+    if modules or (fused and model is None):
+        _install()
+    changed = any(_is_fused(module) != fused for module in modules)
+    if model is None:
+        _for_all_models = fused
+    for module in modules:
+        module._attention_choice = None if model is None else _Choice(fused)
+    return changed
+
+
+def _hooked(modules: Iterable[nn.Module]) -> list[Any]:
+    return [module for module in modules if isinstance(module, (MraModel, MraSelfAttention))]
+
+
+def _is_fused(module: Any) -> bool:
+    choice = module._attention_choice
+    return _for_all_models if choice is None else choice.fused
+
+
+@cache
+def _install() -> None:
+    """The hooks stay, and change no model's behaviour while nothing is enabled."""
+    wrap(modeling_mra, "load_cuda_kernels", _load_stock_kernel)
+    for kind, hook in ((MraSelfAttention, _attend), (MraModel, _encode)):
+        stock = kind.forward
+        wrap(kind, "forward", hook)
+        kind._attention_choice = None  # type: ignore[union-attr]
+        # With a device map, accelerate has put each module's bound method aside, and calls that.
+        for module in alive(kind):
+            if getattr(vars(module).get("_old_forward"), "__func__", None) is stock:
+                vars(module)["_old_forward"] = MethodType(kind.forward, module)
+
+
+def _load_stock_kernel(original: Callable[[], None]) -> None:
+    global _skipped_stock_kernel
+    if _for_all_models:
+        _skipped_stock_kernel = True
+    else:
+        original()
+
+
+def _attend(
+    original: Callable[..., Any], layer: Any, hidden_states: Tensor, attention_mask: Tensor | None = None
+) -> Any:
+    return (attention_forward if _is_fused(layer) else original)(layer, hidden_states, attention_mask)
+
+
+def _encode(
+    original: Callable[..., Any],
+    model: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    inputs = kwargs.get("inputs_embeds") if input_ids is None else input_ids
+    if (
+        inputs is not None
+        and _is_fused(model)
+        and all(_is_fused(layer.attention.self) for layer in model.encoder.layer)
+    ):
+        if input_ids is not None and input_ids.is_cpu:  # the warning reads the ids, for which a GPU would have to stop
+            model.warn_if_padding_and_no_attention_mask(input_ids, attention_mask)
+        attention_mask = prepared_mask(attention_mask, inputs)
+    return original(model, input_ids, attention_mask, *args, **kwargs)
