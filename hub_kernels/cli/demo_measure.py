@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -59,12 +59,17 @@ def now(device: torch.device) -> float:
 def generate(model: Any, prompt: Tensor, max_new_tokens: int) -> Run:
     # A GPU's attention library may prepare a plan for each new length, which would cost only whoever goes first.
     _timed_generate(model, prompt, max_new_tokens if prompt.is_cuda else min(max_new_tokens, _WARM_UP_TOKENS))
-    start, waited = time.perf_counter(), _seconds_without_a_core()
+    was_busy = watch_cores()
     prefills = [_timed_generate(model, prompt, 1)[1][0] for _ in range(_PREFILL_RUNS - 1)]
     tokens, (prefill, *steps) = _timed_generate(model, prompt, max_new_tokens)
-    busy = _seconds_without_a_core() - waited > _MOST_WAITING * (time.perf_counter() - start)
     prefill_rate = prompt.numel() / statistics.median([*prefills, prefill])
-    return Run(tokens, prefill_rate, 1 / statistics.median(steps) if steps else None, busy)
+    return Run(tokens, prefill_rate, 1 / statistics.median(steps) if steps else None, was_busy())
+
+
+def watch_cores() -> Callable[[], bool]:
+    """A function that tells whether other processes have held the cores since this call."""
+    start, waited = time.perf_counter(), _seconds_without_a_core()
+    return lambda: _seconds_without_a_core() - waited > _MOST_WAITING * (time.perf_counter() - start)
 
 
 def _seconds_without_a_core() -> float:

@@ -1,8 +1,10 @@
 """Finds and loads the demo's model. A fault of the user's is a `ValueError` that says what to do."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
@@ -13,6 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Granit
 
 from ..integrations.moe.switch import switchable_configs
 
+MRA_TYPES = ("mra", "roberta")
+
+_T = TypeVar("_T")
 _HUB_TIMEOUT = 5  # seconds
 _MAX_TOKENS = 4096  # the comparison holds two sets of logits for every position
 
@@ -67,21 +72,47 @@ class LanguageModel:
 
 
 def load(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
-    """From a folder, else from the Hugging Face cache without a request, else from the Hub."""
+    def read(source: str, **options: Any) -> LanguageModel:
+        _check_experts(source, AutoConfig.from_pretrained(source, **options))
+        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **options)
+        if not switchable_configs(model.modules()):
+            raise ValueError(f"expected a model with floating-point experts, but those of {name} are quantised")
+        return LanguageModel(model.to(device), AutoTokenizer.from_pretrained(source, **options))
+
+    return find(name, read)
+
+
+def has_mra_weights(name: str) -> bool:
+    """Whether the model is MRA or RoBERTa. If its config is out of reach, its name decides."""
+    try:
+        return find(name, AutoConfig.from_pretrained).model_type in MRA_TYPES
+    except HubUnreachable:
+        return any(word in MRA_TYPES for word in re.split("[^a-z]", name.lower()))
+
+
+def find(name: str, read: Callable[..., _T]) -> _T:
+    """Call `read` like `from_pretrained`: on a folder, else on the cache without a request, else on the Hub."""
+
+    def attempt(source: str, *, local_files_only: bool) -> _T:
+        try:
+            return read(source, local_files_only=local_files_only, trust_remote_code=False)
+        except SafetensorError as error:
+            raise ValueError(f"the weights of {name} are damaged ({error}); save or download them again") from None
+
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         if not (folder / "config.json").is_file():
             raise ValueError(f"expected a folder written by save_pretrained, but {name} has no config.json")
-        return _load(str(folder), device, dtype, local_files_only=True)
+        return attempt(str(folder), local_files_only=True)
     try:
         validate_repo_id(name)
     except errors.HFValidationError:
         raise ValueError(f"expected --model as a folder or a Hub id such as org/name, got {name!r}") from None
     try:
-        return _load(name, device, dtype, local_files_only=True)
+        return attempt(name, local_files_only=True)
     except OSError:  # not in the cache, or only in part
         _ask_hub(name)
-    return _load(name, device, dtype, local_files_only=False)
+    return attempt(name, local_files_only=False)
 
 
 def random_model(device: torch.device, dtype: torch.dtype) -> LanguageModel:
@@ -89,18 +120,6 @@ def random_model(device: torch.device, dtype: torch.dtype) -> LanguageModel:
     with device:
         model = AutoModelForCausalLM.from_config(GraniteMoeConfig(**_RANDOM_MODEL), dtype=dtype)
     return LanguageModel(model.eval(), None)
-
-
-def _load(name: str, device: torch.device, dtype: torch.dtype, *, local_files_only: bool) -> LanguageModel:
-    options: dict[str, Any] = {"local_files_only": local_files_only, "trust_remote_code": False}
-    _check_experts(name, AutoConfig.from_pretrained(name, **options))
-    try:
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
-    except SafetensorError as error:
-        raise ValueError(f"the weights of {name} are damaged ({error}); save or download them again") from None
-    if not switchable_configs(model.modules()):
-        raise ValueError(f"expected a model with floating-point experts, but those of {name} are quantised")
-    return LanguageModel(model.to(device), AutoTokenizer.from_pretrained(name, **options))
 
 
 def _check_experts(name: str, config: Any) -> None:
