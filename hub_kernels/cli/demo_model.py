@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import torch
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import validate_repo_id
+from rich.console import Console
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
 from ..integrations.moe.switch import switchable_configs
+from .demo_report import plain
 
 MRA_TYPES = ("mra", "roberta")
 
@@ -80,6 +82,23 @@ def load(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
         return LanguageModel(model.to(device), AutoTokenizer.from_pretrained(source, **options))
 
     return find(name, read)
+
+
+def load_or_make(
+    real: Callable[[str, torch.device, torch.dtype], _T],
+    random: Callable[[torch.device, torch.dtype], _T],
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    log: Console,
+) -> _T:
+    """The real model, or a random one if the Hub is needed and can't be reached."""
+    log.print(plain(f"Loading {name}"), style="dim")
+    try:
+        return real(name, device, dtype)
+    except HubUnreachable as reason:
+        log.print(plain(f"{name} is not cached, and {reason}. Using a random-weight model."), style="yellow")
+        return random(device, dtype)
 
 
 def has_mra_weights(name: str) -> bool:

@@ -24,12 +24,7 @@ def run(
     from .. import get_kernel
     from . import demo_measure, demo_model
 
-    log.print(plain(f"Loading {name}"), style="dim")
-    try:
-        language_model = demo_model.load(name, device, dtype)
-    except demo_model.HubUnreachable as reason:
-        log.print(plain(f"{name} is not cached, and {reason}. Using a random-weight model."), style="yellow")
-        language_model = demo_model.random_model(device, dtype)
+    language_model = demo_model.load_or_make(demo_model.load, demo_model.random_model, name, device, dtype, log)
     model, tokens = language_model.model, language_model.encode(prompt, new_tokens)
 
     log.print("Loading the moe kernel", style="dim")

@@ -28,19 +28,14 @@ def run(name: str, prompt: str, device: "torch.device", dtype: "torch.dtype", lo
     from .. import get_kernel
     from . import demo_measure, demo_model, demo_mra_measure, demo_mra_model
 
-    log.print(plain(f"Loading {name}"), style="dim")
-    try:
-        twins = demo_mra_model.load(name, device, dtype)
-    except demo_model.HubUnreachable as reason:
-        log.print(plain(f"{name} is not cached, and {reason}. Using a random-weight model."), style="yellow")
-        twins = demo_mra_model.random_twins(device, dtype)
+    twins = demo_model.load_or_make(demo_mra_model.load, demo_mra_model.random_model, name, device, dtype, log)
     cloze = twins.cloze(prompt)
 
     log.print("Loading the mra kernel", style="dim")
     get_kernel("mra", device=device)
     log.print("Filling in masks with each kind of attention", style="dim")
     was_busy = demo_measure.watch_cores()
-    scores = {side: asdict(score) for side, score in demo_mra_measure.scores(twins, cloze)}
+    scores = {side: asdict(score) for side, score in demo_mra_measure.scores(twins, cloze).items()}
 
     blocks = (cloze.tokens.numel() // 32) ** 2
     return setting("mra", None if twins.tokenizer is None else name, device, dtype) | {

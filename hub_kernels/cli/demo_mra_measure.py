@@ -1,14 +1,19 @@
 """Measures a masked language model on each kind of attention."""
 
 import statistics
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from transformers.models.mra import modeling_mra
 
 from .. import get_kernel
@@ -30,25 +35,38 @@ class Score:
     error: str | None = None
 
 
-def scores(twins: Twins, cloze: Cloze) -> Iterator[tuple[str, Score]]:
-    for name, kernel in (("stock", None), ("stock_on_our_ops", get_kernel("mra", device=cloze.tokens.device))):
-        try:
-            score = _score(twins, twins.mra, cloze, patch.object(modeling_mra, "mra_cuda_kernel", kernel))
-        except RuntimeError as error:  # as in 16 bits
-            score = Score(error=str(error))
-        yield name, score
-    yield "ours", _score(twins, twins.mra, cloze, our_kernels(twins.mra))
-    yield "exact", _score(twins, twins.roberta, cloze, nullcontext())
-
-
 @torch.no_grad()
-def _score(twins: Twins, model: Any, cloze: Cloze, attention: AbstractContextManager[Any]) -> Score:
-    device, mask, seconds = cloze.tokens.device, torch.ones_like(cloze.tokens), []
-    with attention:
-        for _ in range(1 + _TIMED_RUNS):
-            start = now(device)
-            states = model.base_model(cloze.tokens, mask)[0][0]
-            seconds.append(now(device) - start)
+def scores(twins: Twins, cloze: Cloze) -> dict[str, Score]:
+    device, mask = cloze.tokens.device, torch.ones_like(cloze.tokens)
+    sides: dict[str, tuple[Any, Callable[[], AbstractContextManager[Any]]]] = {
+        "stock": (twins.mra, partial(_stock_kernel, None)),
+        "stock_on_our_ops": (twins.mra, partial(_stock_kernel, get_kernel("mra", device=device))),
+        "ours": (twins.mra, partial(our_kernels, twins.mra)),
+        "exact": (twins.roberta, nullcontext),
+    }
+    found, seconds = {}, defaultdict(list)
+    # They take turns, so that none has the machine's cold start to itself.
+    for _, (side, (model, attention)) in product(range(1 + _TIMED_RUNS), sides.items()):
+        try:
+            with attention():
+                start = now(device)
+                states = model.base_model(cloze.tokens, mask)[0][0]
+                seconds[side].append(now(device) - start)
+        except RuntimeError as error:
+            if not side.startswith("stock"):  # which fails in 16 bits, for one
+                raise
+            found[side] = Score(error=str(error))
+        else:
+            if len(seconds[side]) > _TIMED_RUNS:
+                found[side] = _score(twins, model, cloze, states, statistics.median(seconds[side][1:]))
+    return found
+
+
+def _stock_kernel(kernel: ModuleType | None) -> AbstractContextManager[Any]:
+    return patch.object(modeling_mra, "mra_cuda_kernel", kernel)
+
+
+def _score(twins: Twins, model: Any, cloze: Cloze, states: Tensor, seconds: float) -> Score:
     head = model.cls if model is twins.mra else model.lm_head
     logits = head(states[cloze.hidden]).float()
     probability, fill = head(states[cloze.gap]).float().softmax(-1).max(-1)
@@ -57,5 +75,5 @@ def _score(twins: Twins, model: Any, cloze: Cloze, attention: AbstractContextMan
         probability=float(probability),
         loss=float(F.cross_entropy(logits, cloze.answers)),
         accuracy=float((logits.argmax(-1) == cloze.answers).float().mean()),
-        seconds=statistics.median(seconds[1:]),
+        seconds=seconds,
     )

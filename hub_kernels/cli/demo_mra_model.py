@@ -68,8 +68,8 @@ class Twins:
         passage = self._encode(PASSAGE)
         tokens = torch.tensor([start, *(passage * (room // len(passage) + 1))[:room], *head, *tail])
         hidden = 1 + torch.randperm(room, generator=torch.Generator().manual_seed(0))[: round(_MASKED_SHARE * room)]
-        masked = tokens.index_fill(0, hidden, mask)[None]
-        return Cloze(*(each.to(self.mra.device) for each in (masked, hidden, tokens[hidden])), length - len(tail))
+        tokens, hidden = tokens.to(self.mra.device), hidden.to(self.mra.device)
+        return Cloze(tokens.index_fill(0, hidden, mask)[None], hidden, tokens[hidden], length - len(tail))
 
     def decode(self, token: int) -> str:
         return str(token if self.tokenizer is None else self.tokenizer.decode([token])).strip()
@@ -103,7 +103,7 @@ def load(name: str, device: torch.device, dtype: torch.dtype) -> Twins:
     return demo_model.find(name, read)
 
 
-def random_twins(device: torch.device, dtype: torch.dtype) -> Twins:
+def random_model(device: torch.device, dtype: torch.dtype) -> Twins:
     torch.manual_seed(0)
     model: Any = RobertaForMaskedLM(RobertaConfig(**_RANDOM_MODEL))
     return _twins(model.eval().to(dtype), None, device)
