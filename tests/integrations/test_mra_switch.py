@@ -145,11 +145,8 @@ model, hooked = (tiny_mra("MraModel", num_hidden_layers=1, block_per_row=4) for 
 inputs = batch([64, 64])
 expected = run_exact(model, inputs)
 accelerate.hooks.add_hook_to_module(hooked.encoder.layer[0].attention.self, accelerate.hooks.ModelHook())
-compiled = torch.compile(model, fullgraph=True, backend="eager")
-try:
-    compiled(**inputs)
-except torch._dynamo.exc.Unsupported:
-    pass
+compiled = torch.compile(model, backend="eager")
+compiled(**inputs)
 hub_kernels.enable()
 assert not hub_kernels.loaded()
 assert_close(run(model, inputs, compiled), expected)
