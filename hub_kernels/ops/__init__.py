@@ -2,5 +2,16 @@
 
 from .moe import ClampedGate, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
+from .ssm import MimoState, mimo_scan, mimo_state, mimo_step
 
-__all__ = ["ClampedGate", "moe_experts", "mra_attention", "mra_select_blocks", "transpose_experts"]
+__all__ = [
+    "ClampedGate",
+    "MimoState",
+    "mimo_scan",
+    "mimo_state",
+    "mimo_step",
+    "moe_experts",
+    "mra_attention",
+    "mra_select_blocks",
+    "transpose_experts",
+]

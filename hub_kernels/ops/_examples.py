@@ -40,4 +40,30 @@ def _mra(device: torch.device) -> Iterator[Call]:
     yield "scatter", (dense[:, :, 0], indices, blocks), {}
 
 
-EXAMPLE_CALLS: dict[str, Callable[[torch.device], Iterator[Call]]] = {"moe": _moe, "mra": _mra}
+def _mimo(device: torch.device) -> Iterator[Call]:
+    batch, length, heads, width, groups, states, angles = 2, 333, 4, 24, 2, 32, 8
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device)
+
+    for rank, dtype in ((1, torch.bfloat16), (4, torch.float16 if device.type == "cuda" else torch.float32)):
+        x, z = normal(2, batch, length, heads, width).to(dtype)
+        b, c = (normal(2, batch, length, rank, groups, states) / states**0.25).to(dtype)
+        dt = torch.rand(batch, length, heads, device=device) / 4
+        weights = {name: normal(heads, rank, width) for name in ("w_x", "w_z", "w_o")}
+        weights |= {"b_bias": normal(heads, rank, states), "skip": normal(heads), "norm_w": normal(heads, width)}
+        inputs = (x, b, c, dt, -dt / 4)
+        optional = {"z": z, "trap": normal(*dt.shape), "omega": normal(*dt.shape, angles)}
+        yield "mimo_scan", inputs, {}
+        yield "mimo_scan", inputs, optional | weights
+        shapes = ((heads, angles), (heads, width, states), (rank, heads, states), (heads, width))
+        state = tuple(normal(batch, *shape) for shape in shapes)
+        first = {name: tensor[:, 0] for name, tensor in optional.items()}
+        yield "mimo_step", (*(tensor[:, 0] for tensor in inputs), state), first | weights
+
+
+def _ssm(device: torch.device) -> Iterator[Call]:
+    yield from _mimo(device)
+
+
+EXAMPLE_CALLS: dict[str, Callable[[torch.device], Iterator[Call]]] = {"moe": _moe, "mra": _mra, "ssm": _ssm}

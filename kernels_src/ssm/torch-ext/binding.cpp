@@ -1,14 +1,29 @@
-// Each family of ops defines its schemas and registers its implementations in a file of its own.
-#include "common/torch/glue.h"
+#include "mimo_ops.h"
 
-namespace hk::ssm::ops {
-
-using Library = torch::stable::detail::StableLibrary;
-
-}  // namespace hk::ssm::ops
+#define PER_HEAD "Tensor? b_bias, Tensor? c_bias, Tensor? w_x, Tensor? w_z, Tensor? w_o, Tensor? skip, Tensor? norm_w"
+#define SCAN                                                                                       \
+  "Tensor x, Tensor? z, Tensor b, Tensor c, Tensor log_decay, Tensor now, Tensor later, " PER_HEAD \
+  ", Tensor? phases, bool split_pairs, SymInt norm_width"
+#define FOUR "Tensor, Tensor, Tensor, Tensor"
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
+  library.def("mimo_phases(Tensor omega, Tensor dt, Tensor? start, Tensor? restarts) -> Tensor");
+  library.def("mimo_phases_backward(Tensor omega, Tensor dt, Tensor grad_turns) -> (Tensor, Tensor)");
+  library.def("mimo_scan(" SCAN ", Tensor? first, bool want_last, bool want_checkpoints) -> (Tensor, Tensor, Tensor)");
+  library.def("mimo_scan_backward(" SCAN
+              ", Tensor checkpoints, Tensor grad_y, Tensor? grad_last, bool want_first) -> (" FOUR ", " FOUR ", " FOUR
+              ", " FOUR ")");
+  library.def(
+      "mimo_step(Tensor x, Tensor b, Tensor c, Tensor dt, Tensor log_decay, Tensor? trap, Tensor? omega, Tensor? "
+      "z, " PER_HEAD
+      ", Tensor(a!)? phase, Tensor(b!) state, Tensor(c!)? k_prev, Tensor(d!)? x_prev, bool split_pairs) -> Tensor");
 }
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
+  namespace mimo = hk::ssm::mimo_ops;
+  library.impl("mimo_phases", TORCH_BOX(&mimo::phases));
+  library.impl("mimo_phases_backward", TORCH_BOX(&mimo::phases_backward));
+  library.impl("mimo_scan", TORCH_BOX(&mimo::scan));
+  library.impl("mimo_scan_backward", TORCH_BOX(&mimo::scan_backward));
+  library.impl("mimo_step", TORCH_BOX(&mimo::step));
 }

@@ -1,0 +1,90 @@
+// Checked tensors as the operands of mimo.h.
+#pragma once
+
+#include "mimo.h"
+#include "mimo_ops.h"
+
+namespace hk::ssm::mimo_ops {
+
+constexpr ScalarType kFloat = ScalarType::Float;
+
+// What the start of a row, and of a dense operand, must be a multiple of, in bytes.
+#ifdef CUDA_KERNEL
+constexpr int64_t kByteAlign = 16;
+#else
+constexpr int64_t kByteAlign = 1;
+#endif
+
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kByteAlign == 0; }
+
+// An operand's sizes, which are read before it can be checked against the others.
+inline auto sizes_of(const Tensor& tensor, const char* name, size_t axes) {
+  const auto sizes = tensor.sizes();
+  HK_CHECK(sizes.size() == axes, "expected ", name, " with ", axes, " axes, got ", shape_text(sizes));
+  HK_CHECK(tensor.numel() > 0, "expected at least one element in ", name, ", got ", shape_text(sizes));
+  return sizes;
+}
+
+inline void check_sizes(const Sizes& sizes, Pairing pairing) {
+  HK_CHECK(sizes.rank <= kMaxRank, "expected a rank of at most ", kMaxRank, ", got ", sizes.rank);
+  HK_CHECK(sizes.heads % sizes.groups == 0, "expected groups that divide ", sizes.heads, " heads, got ", sizes.groups);
+  HK_CHECK(2 * sizes.angles <= sizes.states, "expected at most ", sizes.states / 2, " angles, got ", sizes.angles);
+  HK_CHECK(sizes.angles == 0 || pairing == Pairing::kAdjacent || sizes.states % 2 == 0,
+           "expected an even state size with split pairing, got ", sizes.states);
+}
+
+// The elements in row-major order at an aligned address, which takes a copy only if they aren't there already.
+inline const void* aligned_dense(Call& call, const Tensor& tensor) {
+  const void* data = call.dense(tensor);
+  return is_aligned(data) ? data : call.keep(torch::stable::clone(tensor));
+}
+
+inline const float* floats(Call& call, const Tensor& tensor, const char* name, Shape shape) {
+  call.check(tensor, name, shape, kFloat);
+  return static_cast<const float*>(aligned_dense(call, tensor));
+}
+
+inline const float* floats(Call& call, const MaybeTensor& tensor, const char* name, Shape shape) {
+  return tensor ? floats(call, *tensor, name, shape) : nullptr;
+}
+
+inline View view(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
+  call.check(tensor, name, shape, tensor.scalar_type());
+  View result{tensor.data_ptr(), dtype_of(tensor, name), {}};
+  const auto strides = tensor.strides();
+  std::copy(strides.begin(), strides.end(), result.strides);
+  return result;
+}
+
+inline View view(const Call& call, const MaybeTensor& tensor, const char* name, Shape shape) {
+  return tensor ? view(call, *tensor, name, shape) : View{};
+}
+
+// Copies the tensor only if its rows are not adjacent values at aligned addresses.
+inline Rows rows(Call& call, const Tensor& tensor, const char* name, Shape shape, ScalarType dtype) {
+  call.check(tensor, name, shape, dtype);
+  const int64_t axes = shape.size(), bytes = size_of(dtype_of(tensor, name));
+  const int64_t* sizes = shape.begin();
+  const auto given = tensor.strides();
+  const void* data = tensor.data_ptr();
+  bool fits = is_aligned(data) && (given[axes - 1] == 1 || sizes[axes - 1] == 1);
+  for (int64_t axis = 0; axis < axes - 1; ++axis) fits &= sizes[axis] == 1 || given[axis] * bytes % kByteAlign == 0;
+  if (!fits) data = aligned_dense(call, tensor);
+
+  // An axis of size 1 may come with any stride, so it gets that of a dense tensor.
+  int64_t strides[4], dense = sizes[axes - 1];
+  for (int64_t axis = axes - 2; axis >= 0; dense *= sizes[axis--]) {
+    strides[axis] = fits && sizes[axis] > 1 ? given[axis] : dense;
+  }
+  return {data, strides[0], strides[1], axes == 5 ? strides[2] : 0, strides[axes - 2]};
+}
+
+// A result, and its address for the kernel, which is null unless it is wanted.
+template <class T>
+Tensor result(const Call& call, T*& data, Shape shape, ScalarType dtype, bool wanted = true) {
+  Tensor tensor = wanted ? call.empty(shape, dtype) : call.empty({0}, dtype);
+  data = wanted ? static_cast<T*>(tensor.data_ptr()) : nullptr;
+  return tensor;
+}
+
+}  // namespace hk::ssm::mimo_ops

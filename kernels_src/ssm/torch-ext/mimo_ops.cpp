@@ -1,0 +1,190 @@
+#include "mimo_operands.h"
+
+namespace hk::ssm::mimo_ops {
+namespace {
+
+Pairing pairing_of(bool split_pairs) { return split_pairs ? Pairing::kSplit : Pairing::kAdjacent; }
+
+Sizes phase_sizes(const Tensor& omega) {
+  const auto shape = sizes_of(omega, "omega", 4);
+  return {shape[0], shape[1], shape[2], 1, 1, 1, 2 * shape[3], shape[3]};
+}
+
+Scan scan_of(Call& call, HK_MIMO_SCAN) {
+  const auto x_shape = sizes_of(x, "x", 4), b_shape = sizes_of(b, "b", 5);
+  const int64_t batch = x_shape[0], length = x_shape[1], heads = x_shape[2], width = x_shape[3];
+  const int64_t rank = b_shape[2], groups = b_shape[3], states = b_shape[4];
+  const int64_t angles = phases ? sizes_of(*phases, "phases", 4)[3] : 0;
+  Scan scan{{batch, length, heads, groups, rank, width, states, angles}, dtype_of(x, "x"), pairing_of(split_pairs)};
+  check_sizes(scan.sizes, scan.pairing);
+  HK_CHECK(z || !w_z, "expected z with w_z");
+  HK_CHECK(0 < norm_width && norm_width <= width, "expected norm_width from 1 to ", width, ", got ", norm_width);
+#ifdef CUDA_KERNEL
+  HK_CHECK(scan.dtype != Dtype::kFloat32, "expected x in bfloat16 or float16, got float32");
+  HK_CHECK(width <= kCudaMaxWidth && width % 8 == 0,  //
+           "expected a width of up to ", kCudaMaxWidth, " in multiples of 8, got ", width);
+  HK_CHECK(states <= kCudaMaxStates && states % 16 == 0,  //
+           "expected up to ", kCudaMaxStates, " states in multiples of 16, got ", states);
+  HK_CHECK(angles % 8 == 0, "expected angles in multiples of 8, got ", angles);
+#endif
+  const ScalarType dtype = x.scalar_type();
+  const Shape values = {batch, length, heads, width}, keys = {batch, length, rank, groups, states};
+  const Shape tokens = {batch, length, heads}, biases = {heads, rank, states}, weights = {heads, rank, width};
+  scan.x = rows(call, x, "x", values, dtype);
+  scan.z = z ? rows(call, *z, "z", values, dtype) : Rows{};
+  scan.b = rows(call, b, "b", keys, dtype);
+  scan.c = rows(call, c, "c", keys, dtype);
+  scan.per_token = {floats(call, log_decay, "log_decay", tokens), floats(call, now, "now", tokens),
+                    floats(call, later, "later", tokens)};
+  scan.per_head = {floats(call, b_bias, "b_bias", biases),
+                   floats(call, c_bias, "c_bias", biases),
+                   floats(call, w_x, "w_x", weights),
+                   floats(call, w_z, "w_z", weights),
+                   floats(call, w_o, "w_o", weights),
+                   floats(call, skip, "skip", {heads}),
+                   floats(call, norm_w, "norm_w", {heads, width})};
+  scan.phases = floats(call, phases, "phases", {batch, length, heads, angles});
+  scan.norm_width = norm_width;
+  return scan;
+}
+
+#define HK_SCAN_OF(call)                                                                                             \
+  scan_of(call, x, z, b, c, log_decay, now, later, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w, phases, split_pairs, \
+          norm_width)
+
+int64_t count_checkpoints(const Sizes& sizes) { return ceil_div(sizes.length, checkpoint_interval(sizes.rank)); }
+
+float* in_place(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
+  call.check(tensor, name, shape, kFloat);
+  HK_CHECK(tensor.is_contiguous(), "expected a contiguous ", name, ", which is updated in place");
+  return tensor.numel() ? static_cast<float*>(tensor.data_ptr()) : nullptr;
+}
+
+}  // namespace
+
+Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, const MaybeTensor& restarts) {
+  Call call(omega);
+  const Sizes s = phase_sizes(omega);
+  const Shape shape = {s.batch, s.length, s.heads, s.angles};
+  const View rates = view(call, omega, "omega", shape);
+  const float* steps = floats(call, dt, "dt", {s.batch, s.length, s.heads});
+  const float* before = floats(call, start, "start", {s.batch, s.heads, s.angles});
+  if (restarts) call.check(*restarts, "restarts", {s.batch, s.length}, ScalarType::Bool);
+  const auto* flags = static_cast<const uint8_t*>(restarts ? aligned_dense(call, *restarts) : nullptr);
+  float* data;
+  Tensor phases = result(call, data, shape, kFloat);
+  ssm::phases(call, s, rates, steps, before, flags, data);
+  return phases;
+}
+
+std::tuple<Tensor, Tensor> phases_backward(const Tensor& omega, const Tensor& dt, const Tensor& grad_turns) {
+  Call call(omega);
+  const Sizes s = phase_sizes(omega);
+  const Shape shape = {s.batch, s.length, s.heads, s.angles}, tokens = {s.batch, s.length, s.heads};
+  const View rates = view(call, omega, "omega", shape);
+  const float *steps = floats(call, dt, "dt", tokens), *turns = floats(call, grad_turns, "grad_turns", shape);
+  void* grad_omega;
+  float* grad_dt;
+  std::tuple results{result(call, grad_omega, shape, omega.scalar_type()), result(call, grad_dt, tokens, kFloat)};
+  ssm::phases_backward(call, s, rates, steps, turns, grad_omega, grad_dt);
+  return results;
+}
+
+std::tuple<Tensor, Tensor, Tensor> scan(HK_MIMO_SCAN, const MaybeTensor& first, bool want_last, bool want_checkpoints) {
+  Call call(x);
+  const Scan scan = HK_SCAN_OF(call);
+  const Sizes& s = scan.sizes;
+  const Shape state = {s.batch, s.heads, s.width, s.states};
+  const float* before = floats(call, first, "first", state);
+  void* y;
+  float *last, *checkpoints;
+  std::tuple results{
+      result(call, y, {s.batch, s.length, s.heads, s.width}, x.scalar_type()),
+      result(call, last, state, kFloat, want_last),
+      result(call, checkpoints, {s.batch, s.heads, count_checkpoints(s), s.width, s.states}, kFloat, want_checkpoints)};
+  ssm::scan(call, scan, before, y, last, checkpoints);
+  return results;
+}
+
+Gradients scan_backward(HK_MIMO_SCAN, const Tensor& checkpoints, const Tensor& grad_y, const MaybeTensor& grad_last,
+                        bool want_first) {
+  Call call(x);
+  const Scan scan = HK_SCAN_OF(call);
+  const Sizes& s = scan.sizes;
+  const ScalarType dtype = x.scalar_type();
+  const Shape values = {s.batch, s.length, s.heads, s.width}, keys = {s.batch, s.length, s.rank, s.groups, s.states};
+  const Shape tokens = {s.batch, s.length, s.heads}, state = {s.batch, s.heads, s.width, s.states};
+  const Shape biases = {s.heads, s.rank, s.states}, weights = {s.heads, s.rank, s.width};
+  const float* saved =
+      floats(call, checkpoints, "checkpoints", {s.batch, s.heads, count_checkpoints(s), s.width, s.states});
+  const Rows grad_rows = rows(call, grad_y, "grad_y", values, dtype);
+  const float* after = floats(call, grad_last, "grad_last", state);
+  ScanGrads grads;
+  Gradients results{result(call, grads.x, values, dtype),
+                    result(call, grads.z, values, dtype, z.has_value()),
+                    result(call, grads.b, keys, dtype),
+                    result(call, grads.c, keys, dtype),
+                    result(call, grads.per_token.log_decay, tokens, kFloat),
+                    result(call, grads.per_token.now, tokens, kFloat),
+                    result(call, grads.per_token.later, tokens, kFloat),
+                    result(call, grads.per_head.b_bias, biases, kFloat, b_bias.has_value()),
+                    result(call, grads.per_head.c_bias, biases, kFloat, c_bias.has_value()),
+                    result(call, grads.per_head.w_x, weights, kFloat, w_x.has_value()),
+                    result(call, grads.per_head.w_z, weights, kFloat, w_z.has_value()),
+                    result(call, grads.per_head.w_o, weights, kFloat, w_o.has_value()),
+                    result(call, grads.per_head.skip, {s.heads}, kFloat, skip.has_value()),
+                    result(call, grads.per_head.norm_w, {s.heads, s.width}, kFloat, norm_w.has_value()),
+                    result(call, grads.turns, {s.batch, s.length, s.heads, s.angles}, kFloat, phases.has_value()),
+                    result(call, grads.first, state, kFloat, want_first)};
+  ssm::scan_backward(call, scan, saved, grad_rows, after, grads);
+  return results;
+}
+
+Tensor step(const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& dt, const Tensor& log_decay,
+            const MaybeTensor& trap, const MaybeTensor& omega, const MaybeTensor& z, HK_MIMO_PER_HEAD,
+            const MaybeTensor& phase, const Tensor& state, const MaybeTensor& k_prev, const MaybeTensor& x_prev,
+            bool split_pairs) {
+  Call call(x);
+  const auto x_shape = sizes_of(x, "x", 3), b_shape = sizes_of(b, "b", 4);
+  const int64_t batch = x_shape[0], heads = x_shape[1], width = x_shape[2];
+  const int64_t rank = b_shape[1], groups = b_shape[2], states = b_shape[3];
+  const int64_t angles = omega ? sizes_of(*omega, "omega", 3)[2] : 0;
+  const Shape values = {batch, heads, width}, keys = {batch, rank, groups, states}, scalars = {batch, heads};
+  const Shape biases = {heads, rank, states}, weights = {heads, rank, width};
+  const Step step{{batch, 1, heads, groups, rank, width, states, angles},
+                  pairing_of(split_pairs),
+                  view(call, x, "x", values),
+                  view(call, z, "z", values),
+                  view(call, b, "b", keys),
+                  view(call, c, "c", keys),
+                  view(call, dt, "dt", scalars),
+                  view(call, log_decay, "log_decay", scalars),
+                  view(call, trap, "trap", scalars),
+                  view(call, omega, "omega", {batch, heads, angles}),
+                  view(call, b_bias, "b_bias", biases),
+                  view(call, c_bias, "c_bias", biases),
+                  view(call, w_x, "w_x", weights),
+                  view(call, w_z, "w_z", weights),
+                  view(call, w_o, "w_o", weights),
+                  view(call, skip, "skip", {heads}),
+                  view(call, norm_w, "norm_w", {heads, width})};
+  check_sizes(step.sizes, step.pairing);
+  HK_CHECK(z || !w_z, "expected z with w_z");
+  HK_CHECK(phase || !omega, "expected a phase with omega");
+  HK_CHECK(k_prev.has_value() == x_prev.has_value() && (k_prev || !trap), "expected both k_prev and x_prev");
+#ifdef CUDA_KERNEL
+  constexpr int64_t kMaxSize = 512;
+  HK_CHECK(width <= kMaxSize && states <= kMaxSize,  //
+           "expected a width and states of at most ", kMaxSize, ", got ", width, " and ", states);
+#endif
+  const StepState carried{phase ? in_place(call, *phase, "phase", {batch, heads, angles}) : nullptr,
+                          in_place(call, state, "state", {batch, heads, width, states}),
+                          k_prev ? in_place(call, *k_prev, "k_prev", {batch, rank, heads, states}) : nullptr,
+                          x_prev ? in_place(call, *x_prev, "x_prev", values) : nullptr};
+  void* data;
+  Tensor y = result(call, data, values, x.scalar_type());
+  ssm::step(call, step, carried, data);
+  return y;
+}
+
+}  // namespace hk::ssm::mimo_ops

@@ -1,0 +1,117 @@
+"""The selective scan's argument checks, shared by the native path and the reference."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .mimo_operands import Inputs, MimoState, precision_for, state_shapes_for
+
+_FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_REQUIRED = ("x", "b", "c", "dt", "log_decay")
+
+
+def check_inputs(inputs: Inputs, pairing: str, leading: tuple[str, ...]) -> None:
+    """`leading` names the axes of x before the heads."""
+    if pairing not in ("split", "adjacent"):
+        raise ValueError(f"expected pairing 'split' or 'adjacent', got {pairing!r}")
+    x, b, omega = inputs.x, inputs.b, inputs.omega
+    _check_axes("x", x, (*leading, "heads", "width"))
+    _check_axes("b", b, (*leading, "rank", "groups", "states"))
+    if omega is not None:
+        _check_axes("omega", omega, (*leading, "heads", "angles"))
+    *outer, heads, width = x.shape
+    rank, groups, states = b.shape[-3:]
+    angles = 0 if omega is None else omega.shape[-1]
+
+    values, keys, scalars = (*outer, heads, width), (*outer, rank, groups, states), (*outer, heads)
+    biases, weights = (heads, rank, states), (heads, rank, width)
+    shapes = (values, keys, keys, scalars, scalars, scalars, (*scalars, angles), values)
+    per_head = (biases, biases, weights, weights, weights, (heads,), (heads, width))
+    device = x.device
+    for name, tensor, shape in zip(Inputs._fields, inputs, shapes + per_head, strict=True):
+        if tensor is not None or name in _REQUIRED:
+            _check_floats(name, tensor, shape, device)
+
+    if heads == 0 or width == 0 or rank == 0 or groups == 0 or states == 0:
+        raise ValueError(
+            f"expected at least one head, channel, rank, group and state, got x {_show(x.shape)} and b {_show(b.shape)}"
+        )
+    if heads % groups:
+        raise ValueError(f"expected a number of groups that divides the {heads} heads, got {groups}")
+    if 2 * angles > states:
+        raise ValueError(f"expected at most {states // 2} angles for {states} states, got {angles}; shorten omega")
+    if angles > 0 and pairing == "split" and states % 2:
+        raise ValueError(f"expected an even number of states with split pairing, got {states}; pad b and c")
+    if inputs.w_z is not None and inputs.z is None:
+        raise ValueError("expected z, the gate that w_z projects, got None; pass z or leave out w_z")
+
+
+def check_same_dtype(inputs: Inputs) -> None:
+    for name, tensor in (("b", inputs.b), ("c", inputs.c), ("z", inputs.z)):
+        if tensor is not None and tensor.dtype != inputs.x.dtype:
+            raise TypeError(f"expected {name} in {inputs.x.dtype} like x, got {tensor.dtype}; cast it")
+
+
+def checked_state(state: Sequence[Tensor], inputs: Inputs) -> MimoState:
+    if not isinstance(state, (tuple, list)) or len(state) != len(MimoState._fields):
+        raise TypeError(
+            f"expected state as (phase, state, k_prev, x_prev), got {type(state).__name__}; make one with mimo_state"
+        )
+    trapezoid = inputs.trap is not None or state[2] is not None or state[3] is not None
+    needed = (inputs.omega is not None, True, trapezoid, trapezoid)
+    for name, tensor, shape, required in zip(MimoState._fields, state, state_shapes_for(inputs), needed, strict=True):
+        if tensor is not None or required:
+            _check_floats(f"state.{name}", tensor, shape, inputs.x.device)
+    return MimoState(*state)
+
+
+def check_updatable(state: MimoState, x: Tensor) -> None:
+    for name, tensor in zip(MimoState._fields, state, strict=True):
+        if tensor is not None and tensor.dtype != precision_for(x):
+            raise TypeError(
+                f"expected state.{name} in {precision_for(x)}, since it is updated in place, got {tensor.dtype}; "
+                "cast it once before decoding"
+            )
+
+
+def check_boundaries(cu_seqlens: Tensor, x: Tensor) -> None:
+    batch, length = x.shape[:2]
+    if not isinstance(cu_seqlens, Tensor):
+        raise TypeError(f"expected cu_seqlens as a tensor, got {type(cu_seqlens).__name__}")
+    if cu_seqlens.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"expected cu_seqlens in int32 or int64, got {cu_seqlens.dtype}; cast it")
+    rows = cu_seqlens.shape[0] if cu_seqlens.dim() == 2 else 1
+    if cu_seqlens.dim() not in (1, 2) or rows != batch or cu_seqlens.shape[-1] == 0:
+        raise ValueError(
+            f"expected cu_seqlens of shape [{batch}, sequences + 1], or [sequences + 1] with a batch of 1, "
+            f"got {_show(cu_seqlens.shape)}; give each row its boundaries, or pack all into one row"
+        )
+    if cu_seqlens.device != x.device:
+        raise ValueError(f"expected cu_seqlens on {x.device}, got {cu_seqlens.device}; move it there")
+    # Elsewhere, to read the values would be to wait for the device.
+    readable = cu_seqlens.is_cpu and not torch.compiler.is_compiling() and type(cu_seqlens) is Tensor
+    if readable and (cu_seqlens[..., 0].any() or (cu_seqlens.diff() < 0).any() or (cu_seqlens > length).any()):
+        raise ValueError(f"expected cu_seqlens to rise from 0 to at most {length}, got {cu_seqlens}")
+
+
+def _check_axes(name: str, tensor: object, axes: tuple[str, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {name} as a tensor {_show(axes)}, got {type(tensor).__name__}")
+    if tensor.dim() != len(axes):
+        raise ValueError(f"expected {name} of shape {_show(axes)}, got {_show(tensor.shape)}; reshape it")
+
+
+def _check_floats(name: str, tensor: object, shape: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {name} as a tensor {_show(shape)}, got {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(f"expected {name} of shape {_show(shape)}, got {_show(tensor.shape)}; reshape or expand it")
+    if tensor.dtype not in _FLOAT_DTYPES:
+        raise TypeError(f"expected {name} in float32, bfloat16, float16 or float64, got {tensor.dtype}; cast it")
+    if tensor.device != device:
+        raise ValueError(f"expected {name} on {device}, got {tensor.device}; move it there")
+
+
+def _show(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(str(size) for size in shape)}]"

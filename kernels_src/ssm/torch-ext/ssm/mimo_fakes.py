@@ -1,0 +1,52 @@
+"""The shapes of the selective scan's results, for tracing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import native
+from ._ops import add_op_namespace_prefix
+
+
+def checkpoint_interval(rank: int) -> int:
+    """As in mimo.h."""
+    if native.DEVICE_TYPE == "cuda":
+        return 1024 if rank == 1 else 512 if rank == 2 else 256 if rank <= 4 else 128
+    return 128 if rank <= 2 else 64
+
+
+def _floats(x: Tensor, shape: tuple[int, ...], wanted: bool = True) -> Tensor:
+    return x.new_empty(shape if wanted else (0,), dtype=torch.float32)
+
+
+def _phases(omega: Tensor, *_: object) -> Tensor:
+    return _floats(omega, omega.shape)
+
+
+def _phases_backward(omega: Tensor, dt: Tensor, grad_turns: Tensor) -> tuple[Tensor, Tensor]:
+    return omega.new_empty(omega.shape), dt.new_empty(dt.shape)
+
+
+def _scan(x: Tensor, z: Tensor | None, b: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, length, heads, width), (rank, _, states) = x.shape, b.shape[2:]
+    want_last, want_checkpoints = others[-2:]
+    interval = checkpoint_interval(rank)
+    checkpoints = _floats(x, (batch, heads, (length + interval - 1) // interval, width, states), want_checkpoints)
+    return x.new_empty(x.shape), _floats(x, (batch, heads, width, states), want_last), checkpoints
+
+
+def _scan_backward(x: Tensor, z: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+    *tensors, _, _, checkpoints, _, _, want_first = others
+    grads = [_floats(x, (0,)) if tensor is None else tensor.new_empty(tensor.shape) for tensor in tensors]
+    grad_first = _floats(x, (*checkpoints.shape[:2], *checkpoints.shape[3:]), want_first)
+    return x.new_empty(x.shape), x.new_empty((0,) if z is None else x.shape), *grads, grad_first
+
+
+def _step(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+if native.DEVICE_TYPE is not None:
+    for _fake in (_phases, _phases_backward, _scan, _scan_backward, _step):
+        torch.library.register_fake(add_op_namespace_prefix(f"mimo{_fake.__name__}"), _fake)
