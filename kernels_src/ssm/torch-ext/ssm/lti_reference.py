@@ -1,0 +1,36 @@
+"""The time-invariant scans in plain PyTorch: parallel over time, with work and memory linear in the length."""
+
+import torch
+from torch import Tensor
+
+
+def lti_scan(u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """y and the last state, which is computed in the dtype of `a`."""
+    signal, b, c, d = (tensor.to(a.dtype) for tensor in (u, b, c, d))
+    if state is None:
+        state = a.new_zeros(*u.shape[1:3], a.shape[1])
+    states = diagonal_scan(a[:, None, None], torch.einsum("thbi,hni->hbtn", signal, b), state, reverse=False)
+    y = torch.einsum("hbtn,hnj->thbj", states, c) + torch.einsum("thbi,hij->thbj", signal, d)
+    return y.to(u.dtype).contiguous(), (states[:, :, -1] if u.shape[0] else state).clone()
+
+
+def diagonal_scan(a: Tensor, drive: Tensor, state: Tensor | None, reverse: bool) -> Tensor:
+    """Time is the second last axis of `drive`, against which `a` broadcasts."""
+    if reverse:
+        return diagonal_scan(a, drive.flip(-2), state, reverse=False).flip(-2)
+    first = drive[..., :1, :] + a * (0 if state is None else state.unsqueeze(-2))
+    if a.device.type != "mps":  # which has no float64; squaring doubles the error
+        a = a.to(torch.complex128 if a.is_complex() else torch.float64)
+    return _from_zero(a, torch.cat([first, drive[..., 1:, :]], -2))
+
+
+def _from_zero(a: Tensor, drive: Tensor) -> Tensor:
+    """Two steps make one with the square of `a`. That gives the states at odd times, and they give the others."""
+    if drive.shape[-2] < 2:
+        return drive
+    pairs, factor = drive.shape[-2] // 2, a.to(drive.dtype)
+    odd = _from_zero(a * a, factor * drive[..., 0 : 2 * pairs : 2, :] + drive[..., 1::2, :])
+    states = drive.clone()
+    states[..., 1::2, :] = odd
+    states[..., 2::2, :] += factor * odd[..., : (drive.shape[-2] - 1) // 2, :]
+    return states
