@@ -158,6 +158,43 @@ def mimo_step(
     return y
 
 
+def lti_scan(
+    u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, *, state: Tensor | None = None, return_state: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """A time-invariant system for each head: s[t] = a * s[t - 1] + b @ u[t] and y[t] = s[t] @ c + u[t] @ d.
+
+    Args:
+        u: [T, heads, B, L]. The native kernels take L up to 64.
+        a: [heads, N], used in fp32. The native kernels take N up to 1024.
+        b, c, d: [heads, N, L] twice and [heads, L, L], each in any floating-point dtype.
+        state: [heads, B, N], the state before the first step. By default zero.
+        return_state: also return the state after the last step, in fp32.
+
+    Returns:
+        y of the shape of `u`, in its dtype, or autocast's.
+    """
+    out: Tensor | tuple[Tensor, Tensor] = _kernel("u", u).lti_scan(
+        u, a, b, c, d, state=state, return_state=return_state
+    )
+    return out
+
+
+def diagonal_scan(a: Tensor, drive: Tensor, *, state: Tensor | None = None, reverse: bool = False) -> Tensor:
+    """Every state of s[t] = a * s[t - 1] + drive[t], real or complex.
+
+    Args:
+        a: [N], or [B, 1, N] for a value of its own in each sequence.
+        drive: [B, T, N].
+        state: [B, N], the state before the first step. By default zero.
+        reverse: run from the last step to the first, so that s[t] = a * s[t + 1] + drive[t].
+
+    Returns:
+        [B, T, N]: complex if any operand is, and in single precision at least, also under autocast.
+    """
+    states: Tensor = _kernel("drive", drive).diagonal_scan(a, drive, state=state, reverse=reverse)
+    return states
+
+
 def _kernel(name: str, tensor: Tensor) -> ModuleType:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected {name} as a tensor, got {type(tensor).__name__}")

@@ -1,3 +1,4 @@
+#include "lti_ops.h"
 #include "mimo_ops.h"
 
 #define PER_HEAD "Tensor? b_bias, Tensor? c_bias, Tensor? w_x, Tensor? w_z, Tensor? w_o, Tensor? skip, Tensor? norm_w"
@@ -6,7 +7,17 @@
   ", Tensor? phases, bool split_pairs, SymInt norm_width"
 #define FOUR "Tensor, Tensor, Tensor, Tensor"
 
+#define LTI "Tensor u, Tensor a, Tensor b, Tensor c, Tensor d, Tensor? state"
+
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
+  library.def("lti_scan(" LTI ") -> (Tensor, Tensor)");
+  library.def("lti_scan_backward(" LTI
+              ", Tensor grad_y, Tensor grad_last, bool want_parameters)"
+              " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  library.def("diagonal_scan(Tensor a, Tensor drive, Tensor? state, bool reverse) -> Tensor");
+  library.def(
+      "diagonal_scan_backward(Tensor a, Tensor states, Tensor? state, Tensor grad_states, bool reverse)"
+      " -> (Tensor, Tensor, Tensor)");
   library.def("mimo_phases(Tensor omega, Tensor dt, Tensor? start, Tensor? restarts) -> Tensor");
   library.def("mimo_phases_backward(Tensor omega, Tensor dt, Tensor grad_turns) -> (Tensor, Tensor)");
   library.def("mimo_scan(" SCAN ", Tensor? first, bool want_last, bool want_checkpoints) -> (Tensor, Tensor, Tensor)");
@@ -20,6 +31,11 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
 }
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
+  namespace lti = hk::ssm::lti_ops;
+  library.impl("lti_scan", TORCH_BOX(&lti::scan));
+  library.impl("lti_scan_backward", TORCH_BOX(&lti::scan_backward));
+  library.impl("diagonal_scan", TORCH_BOX(&lti::diagonal));
+  library.impl("diagonal_scan_backward", TORCH_BOX(&lti::diagonal_backward));
   namespace mimo = hk::ssm::mimo_ops;
   library.impl("mimo_phases", TORCH_BOX(&mimo::phases));
   library.impl("mimo_phases_backward", TORCH_BOX(&mimo::phases_backward));

@@ -1,11 +1,16 @@
 """State-space scans: native kernels where this build has them, plain PyTorch elsewhere."""
 
+from . import lti_reference
 from .fallback import set_fallback_handler
+from .lti import diagonal_scan, lti_scan
 from .mimo import mimo_scan, mimo_step
 from .mimo_operands import MimoState, mimo_state
 
 __all__ = [
     "MimoState",
+    "diagonal_scan",
+    "lti_reference",
+    "lti_scan",
     "mimo_scan",
     "mimo_state",
     "mimo_step",
