@@ -11,6 +11,7 @@ from ..harness import among_nans, assert_same_bits
 from .lti_cases import TOLERANCE, assert_close, assert_matches, check, golden, lti_case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+DTYPES = dict.fromkeys(("cpu", "cuda"), (FP32, BF16, FP16))
 
 
 def test_golden_vector(device, dtype):

@@ -1,0 +1,25 @@
+"""Every test runs on the native `ssm` build of its device. A module may choose its dtypes with a DTYPES of its own."""
+
+import pytest
+import torch
+
+import hub_kernels
+
+from ..harness import fallbacks, native_device, one_thread, parametrize_devices  # noqa: F401 (two are fixtures)
+
+DTYPES = {"cpu": (torch.float32, torch.bfloat16, torch.float16), "cuda": (torch.bfloat16, torch.float16)}
+REFERENCES = ["mimo_reference.scan", "mimo_reference.step", "lti_reference.lti_scan", "lti_reference.diagonal_scan"]
+
+
+def pytest_generate_tests(metafunc):
+    parametrize_devices(metafunc, getattr(metafunc.module, "DTYPES", DTYPES))
+
+
+@pytest.fixture
+def device(request):
+    return native_device("ssm", request, REFERENCES)
+
+
+@pytest.fixture
+def kernel(device):
+    return hub_kernels.get_kernel("ssm", device=device)
