@@ -52,7 +52,10 @@ Scan scan_of(Call& call, HK_MIMO_SCAN) {
   scan_of(call, x, z, b, c, log_decay, now, later, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w, phases, split_pairs, \
           norm_width)
 
-int64_t count_checkpoints(const Sizes& sizes) { return ceil_div(sizes.length, checkpoint_interval(sizes.rank)); }
+// The checkpoints are a flat tensor, since torch.compile would make a graph of its own for an axis of size 1.
+int64_t checkpoint_floats(const Sizes& s) {
+  return s.batch * s.heads * ceil_div(s.length, checkpoint_interval(s.rank)) * s.width * s.states;
+}
 
 float* in_place(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
   call.check(tensor, name, shape, kFloat);
@@ -98,10 +101,9 @@ std::tuple<Tensor, Tensor, Tensor> scan(HK_MIMO_SCAN, const MaybeTensor& first, 
   const float* before = floats(call, first, "first", state);
   void* y;
   float *last, *checkpoints;
-  std::tuple results{
-      result(call, y, {s.batch, s.length, s.heads, s.width}, x.scalar_type()),
-      result(call, last, state, kFloat, want_last),
-      result(call, checkpoints, {s.batch, s.heads, count_checkpoints(s), s.width, s.states}, kFloat, want_checkpoints)};
+  std::tuple results{result(call, y, {s.batch, s.length, s.heads, s.width}, x.scalar_type()),
+                     result(call, last, state, kFloat, want_last),
+                     result(call, checkpoints, {checkpoint_floats(s)}, kFloat, want_checkpoints)};
   ssm::scan(call, scan, before, y, last, checkpoints);
   return results;
 }
@@ -115,8 +117,7 @@ Gradients scan_backward(HK_MIMO_SCAN, const Tensor& checkpoints, const Tensor& g
   const Shape values = {s.batch, s.length, s.heads, s.width}, keys = {s.batch, s.length, s.rank, s.groups, s.states};
   const Shape tokens = {s.batch, s.length, s.heads}, state = {s.batch, s.heads, s.width, s.states};
   const Shape biases = {s.heads, s.rank, s.states}, weights = {s.heads, s.rank, s.width};
-  const float* saved =
-      floats(call, checkpoints, "checkpoints", {s.batch, s.heads, count_checkpoints(s), s.width, s.states});
+  const float* saved = floats(call, checkpoints, "checkpoints", {checkpoint_floats(s)});
   const Rows grad_rows = rows(call, grad_y, "grad_y", values, dtype);
   const float* after = floats(call, grad_last, "grad_last", state);
   ScanGrads grads;

@@ -32,18 +32,22 @@ def _scan(x: Tensor, z: Tensor | None, b: Tensor, *others: Any) -> tuple[Tensor,
     (batch, length, heads, width), (rank, _, states) = x.shape, b.shape[2:]
     want_last, want_checkpoints = others[-2:]
     interval = checkpoint_interval(rank)
-    checkpoints = _floats(x, (batch, heads, (length + interval - 1) // interval, width, states), want_checkpoints)
+    count = (length + interval - 1) // interval
+    checkpoints = _floats(x, (batch * heads * count * width * states,), want_checkpoints)
     return x.new_empty(x.shape), _floats(x, (batch, heads, width, states), want_last), checkpoints
 
 
 def _scan_backward(x: Tensor, z: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
-    *tensors, _, _, checkpoints, _, _, want_first = others
+    tensors, want_first = others[:-6], others[-1]  # from b to the phases
     grads = [_floats(x, (0,)) if tensor is None else tensor.new_empty(tensor.shape) for tensor in tensors]
-    grad_first = _floats(x, (*checkpoints.shape[:2], *checkpoints.shape[3:]), want_first)
+    grad_first = _floats(x, (x.shape[0], *x.shape[2:], tensors[0].shape[-1]), want_first)
     return x.new_empty(x.shape), x.new_empty((0,) if z is None else x.shape), *grads, grad_first
 
 
-def _step(x: Tensor, *_: object) -> Tensor:
+def _step(x: Tensor, *others: object) -> Tensor:
+    """A real call ends up here too if one weight was left on the meta device."""
+    if any(isinstance(other, Tensor) and other.device != x.device for other in others):
+        raise RuntimeError(f"expected all operands on {x.device}")
     return x.new_empty(x.shape)
 
 

@@ -106,8 +106,8 @@ def _turns(omega: Tensor, dt: Tensor) -> Tensor:
 
 def _phases(terms: Recurrence, omega: Tensor) -> Tensor:
     """A long sum in float32 would lose the angle, so it is taken in float64 on every device that has it."""
-    turns = _turns(omega.to(terms.dt.dtype), terms.dt).to(torch.float32 if omega.is_mps else torch.float64)
-    sums = turns.cumsum(1)
+    dtype = torch.float32 if omega.device.type == "mps" else torch.float64
+    sums = _turns(omega.to(dtype), terms.dt.to(dtype)).cumsum(1)
     if terms.start is not None:
         sums = sums + terms.start[:, None]
     if terms.restarts is not None:
