@@ -62,8 +62,8 @@ struct Budget {
 //
 // Each head gets the budget's best pairs among those whose two blocks both have tokens. A pair's score is
 // coarse[a, b] - peak[a] in fp32, to which kPriorBonus is added for each of these, in turn:
-// diagonal_n > 0 and |a - b| <= diagonal_n / 2; a < first_n; b < first_n. A NaN ranks above all numbers.
-// Of equal scores the lower a wins, and then the lower b.
+// diagonal_n > 0 and |a - b| <= diagonal_n / 2; a < first_n; b < first_n. A NaN ranks above all numbers, and
+// one in coarse[a] makes peak[a] NaN. Of equal scores the lower a wins, and then the lower b.
 void select(Context& context, const Sizes& sizes, const Summary& summary, float scale, const Budget& budget,
             uint32_t* selection);
 

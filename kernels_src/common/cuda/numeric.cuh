@@ -75,10 +75,11 @@ __device__ __forceinline__ Number warp_sum(Number value) {
 }
 
 // The sum over this lane and the lower ones.
-__device__ __forceinline__ int warp_prefix_sum(int value) {
+template <class Number>
+__device__ __forceinline__ Number warp_prefix_sum(Number value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int lower = __shfl_up_sync(kAllLanes, value, distance);
+    const Number lower = __shfl_up_sync(kAllLanes, value, distance);
     if (threadIdx.x % kWarpSize >= distance) value += lower;
   }
   return value;

@@ -6,40 +6,14 @@
 
 #include "common/cuda/memory.cuh"
 #include "common/cuda/sm80/mma.cuh"
+#include "common/cuda/sums.cuh"
 #include "kernels.cuh"
 
 namespace hk::mra {
 
 constexpr int kTileThreads = 2 * kWarpSize;
 
-// A thread's share of a warp's sums[16, kCols]: two rows, and in them two adjacent columns of every eight.
-template <int kCols>
-struct Sums {
-  float values[kCols / 8][4] = {};
-
-  static __device__ __forceinline__ int row(int half) {
-    return threadIdx.x / kWarpSize * 16 + half * 8 + threadIdx.x % kWarpSize / 4;
-  }
-  static __device__ __forceinline__ int col(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-  static __device__ __forceinline__ bool has_col(uint32_t bits, int i) {
-    return bits >> col(0) & 1u << (i / 2 * 8 + i % 2);
-  }
-  __device__ __forceinline__ float& at(int half, int i) { return values[i / 2][2 * half + i % 2]; }
-
-  // Calls function(value, half, i) for the value in row(half) and col(i).
-  template <class Function>
-  __device__ __forceinline__ void for_each(Function function) {
-#pragma unroll
-    for (int i = 0; i < kCols / 4; ++i) {
-      function(at(0, i), 0, i);
-      function(at(1, i), 1, i);
-    }
-  }
-};
-
 using Logits = Sums<kBlock>;
-
-constexpr int kLanesPerRow = 4;
 
 __device__ __forceinline__ uint32_t round_to_tf32(uint32_t value) {
 #if __CUDA_ARCH__ >= 900

@@ -1,0 +1,116 @@
+// The launches from which scan.cu puts the scan together.
+//
+// A chunk is 64 rows: the ranks of a token, rounded up to a power of two, for as many tokens as that makes. With M the
+// weights of a chunk's pairs of rows, and U the state before it,
+//
+//   o = from_start * (q @ U.T) + (M * (q @ k.T)) @ v            U = total * U + (later * to_end * v).T @ k
+//
+// In reverse, with q and k swapped and o's gradient for v, the same sweep gives the gradients of v and U. The
+// gradients of q and k then need only their own chunk, and U and its gradient at the chunk's ends.
+#pragma once
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/numeric.cuh"
+#include "mimo.h"
+
+namespace hk::ssm::mimo {
+
+constexpr int kRows = 64;
+constexpr int kWidth = kCudaMaxWidth, kStates = kCudaMaxStates;
+constexpr int kSpan = 16;                                      // the chunks from one checkpoint to the next
+constexpr int kStateVectors = kWidth * kStates / kVectorSize;  // of a state in 16 bits
+
+struct Problem {
+  int batch, length, heads, groups, rank, width, states, angles;
+  int rank_shift;  // a token has 2^rank_shift rows
+  int chunks;
+  bool adjacent;
+  float inverse_norm_width;
+  Rows x, z, b, c;
+  PerToken<const float> per_token;
+  PerHead<const float> per_head;
+  const float* phases;
+
+  HK_HOST_DEVICE int chunk_tokens() const { return kRows >> rank_shift; }
+  HK_HOST_DEVICE int64_t all_heads() const { return int64_t(batch) * heads; }
+  HK_HOST_DEVICE int64_t state_size() const { return width * states; }
+};
+
+// A run of chunks.
+struct Window {
+  int first, count;
+};
+
+// A sweep's thread block takes one piece of a window for one head. It starts from `origin`, and from what a first
+// pass has found that the earlier pieces add.
+struct Sweep {
+  Window window;
+  int piece_chunks, pieces;
+  const float* origin;  // may be null
+  int64_t origin_head_stride, origin_piece_stride;
+  float *piece_states, *piece_decays;  // [pieces - 1, all heads]; null if each piece has its own origin
+  bool first_pass;
+  float *end, *checkpoints;  // may be null
+  uint4* chunk_states;       // [all heads, window.count + 1, kStateVectors]: before each chunk; may be null
+  Rows grad_o;               // by token, rank and head
+};
+
+// Sums over a piece of the gradients of one parameter, and where those for a rank, head and column go.
+struct Shares {
+  float* data;  // one array for each sample and span; null if the parameter is absent
+  int64_t rank_stride, head_stride, col_stride;
+};
+
+struct GateGrads {
+  Rows grad_y;
+  void* z;
+  Shares w_z, w_o, norm_w;
+};
+
+struct ValueGrads {
+  void* x;
+  Shares w_x, skip;
+};
+
+// What a chunk's two sides find for one head, by row.
+struct ChunkGrads {
+  float as_query[kRows], as_key[kRows];  // of the running sum of log_decay, from pairs and from reading U
+  float as_write[kRows];                 // of the log decay from the row to the chunk's end
+  float now[kRows], later[kRows];
+  float total[4];              // by warp: of the whole chunk's log decay, from carrying U
+  float turn[4][kStates / 2];  // by warp: ScanGrads::turns of the chunk's first token
+};
+
+// A side's results. Each has one part for each share of the heads, or for each sample and chunk.
+struct SideGrads {
+  float* vectors;  // [batch, splits, window's tokens, rank, groups, states]
+  float* bias;     // [batch, window.count, heads, rank, states]; may be null
+  float* phases;   // [all heads, window's tokens, angles]
+};
+
+struct PairGrads {
+  Window window;
+  int splits;  // how many thread blocks share the heads of a group
+  const uint4 *states, *grad_states;
+  Rows grad_o;
+  SideGrads queries, keys;
+  ChunkGrads* chunks;  // [all heads, window.count]
+};
+
+template <class T>
+struct Sweeps {
+  static void states(const Launcher& launch, const Problem& problem, const Sweep& sweep);
+  static void grad_states(const Launcher& launch, const Problem& problem, const Sweep& sweep);
+  static void outputs(const Launcher& launch, const Problem& problem, const Sweep& sweep, void* y);
+  // Goes forward again, and writes sweep.grad_o.
+  static void gate_grads(const Launcher& launch, const Problem& problem, const Sweep& sweep, const GateGrads& grads);
+  static void value_grads(const Launcher& launch, const Problem& problem, const Sweep& sweep, const ValueGrads& grads);
+};
+
+void pair_grads(const Launcher& launch, const Problem& problem, Dtype dtype, const PairGrads& pairs);
+
+// Puts a window's share of the gradients together. The last window comes first.
+void finish_window(const Launcher& launch, const Problem& problem, Dtype dtype, const PairGrads& pairs,
+                   const ScanGrads& grads);
+
+}  // namespace hk::ssm::mimo

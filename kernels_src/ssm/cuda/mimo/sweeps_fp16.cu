@@ -1,0 +1,4 @@
+// One file a dtype, so that they compile side by side.
+#include "outputs.cuh"
+
+template struct hk::ssm::mimo::Sweeps<half>;
