@@ -110,7 +110,8 @@ def _compare(native: ModuleType, reference: ModuleType, function: str, args: Any
     errors = []
     for ours, truth in zip(got, expected, strict=True):
         difference = (widen(ours) - truth).abs().double().norm() if _inexact(ours) else (ours != truth).double().norm()
-        errors.append(float(difference / truth.abs().double().norm().clamp_min(1e-300)))
+        size = (truth.abs() if _inexact(truth) else truth).double().norm()
+        errors.append(float(difference / size.clamp_min(1e-300)))
         tolerance = _TOLERANCES.get(str(ours.real.dtype), 0.0)
         if not errors[-1] <= tolerance:
             raise KernelError(f"expected a relative error of at most {tolerance:g}, got {errors[-1]:.2g}")

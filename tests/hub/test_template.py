@@ -4,12 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hub_kernels import KernelError, get_kernel
 from hub_kernels.archives import unpack_wheel
+from hub_kernels.cli.verify import _compare
 
 from .fixtures import cli, cli_json, replace_in, run_python, write
 from .test_build import needs_nvcc
@@ -77,6 +79,15 @@ def test_verify_passes_a_right_kernel_and_fails_a_wrong_one(kernel, tmp_path):
     replace_in(wrong / "cpu/scale.cpp", "x[i] * factor", "0")
     last = cli_json("verify", wrong, status=1)[-1]
     assert last["result"] == "failed" and last["detail"].endswith("got 1")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.complex64])
+def test_verify_compares_results_of_any_dtype(dtype):
+    right, wrong = SimpleNamespace(op=torch.clone), SimpleNamespace(op=torch.zeros_like)
+    arguments = (torch.ones(3, dtype=dtype),)
+    assert _compare(right, right, "op", arguments, {}) == "relative error 0"
+    with pytest.raises(KernelError, match=r"got 1$"):
+        _compare(wrong, right, "op", arguments, {})
 
 
 def test_verify_finds_a_damaged_entry(tiny, cache):
