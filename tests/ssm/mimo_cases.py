@@ -105,10 +105,10 @@ def random_case(
     """The first head remembers the whole sequence, and the last a few tokens."""
     dtype = dtype or usual_dtype(device)
     wide = torch.float64 if dtype == torch.float64 else torch.float32
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)  # every device gets the same numbers
 
     def normal(*shape, std=1.0, mean=0.0, dtype=wide):
-        return (torch.randn(shape, device=device, generator=generator) * std + mean).to(dtype)
+        return (torch.randn(shape, generator=generator).to(device) * std + mean).to(dtype)
 
     tokens, size = (batch, length, heads), states**-0.25
     rates = torch.logspace(-math.log10(2 * length + 2), -0.5, heads, device=device, dtype=wide)

@@ -96,8 +96,12 @@ def test_many_heads(device, heads, groups):
 
 @pytest.mark.parametrize("length", [255, 257, 1000])
 def test_very_strong_decay(device, length):
-    """The heads forget at once, nearly at once, at some tokens, and never."""
-    case = random_case(device, batch=1, length=length, rank=1 if length == 257 else 4, carried=True)
+    """The heads forget at once, nearly at once, at some tokens, and never.
+
+    Without memory, o at rank 1 is a multiple of v that may be near zero. The norm of that is ill-conditioned.
+    """
+    rank, present = (1, LAYER) if length == 257 else (4, OPTIONAL)
+    case = random_case(device, batch=1, length=length, rank=rank, present=present, carried=True)
     log_decay = case.tensors["log_decay"]
     log_decay[..., 0], log_decay[..., 1], log_decay[..., 3] = -1e4, -20, 0
     log_decay[:, ::7, 2], log_decay[:, 5::50, 2] = -300, -math.inf

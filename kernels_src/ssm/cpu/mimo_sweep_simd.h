@@ -14,49 +14,65 @@ struct Sweep {
   bool reverse;
 };
 
-// A slab of columns stays in the first cache for all tokens.
-template <int kRank>
-[[gnu::noinline]] void sweep_rank(const Sweep& sweep) {
-  constexpr int kRegisters = kLanes == 16 ? 32 : 16, kVectors = 4 * kRank + 4 <= kRegisters ? 2 : 1;
-  const Matrix matrix = sweep.matrix;
-  const int64_t down = sweep.probes.length;
-  for (int64_t column = 0; column < matrix.columns; column += kVectors * kLanes) {
-    for (int64_t i = 0; i < sweep.tokens; ++i) {
-      const int64_t token = sweep.reverse ? sweep.tokens - 1 - i : i;
-      const Floats decay = splat(sweep.decays[token]);
-      const float weight = sweep.weights ? sweep.weights[token] : 1;
-      Floats right[kRank][kVectors], sums[kRank][kVectors];
+// Takes kVectors of each row through kTokens tokens, from the sweep's `done`th on, with one load and one store.
+template <int kRank, int kVectors, int kTokens>
+HK_INLINE void sweep_tokens(const Sweep& sweep, int64_t column, int64_t done) {
+  const int64_t first = sweep.reverse ? sweep.tokens - 1 - done : done, direction = sweep.reverse ? -1 : 1;
+  Floats decays[kTokens], right[kTokens][kRank][kVectors], sums[kTokens][kRank][kVectors];
+  HK_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    const int64_t token = first + t * direction;
+    const float weight = sweep.weights ? sweep.weights[token] : 1;
+    decays[t] = splat(sweep.decays[token]);
+    HK_UNROLL
+    for (int i = 0; i < kRank * kVectors; ++i) {
+      const int r = i / kVectors, j = i % kVectors;
+      right[t][r][j] = weight * load(sweep.right(token, r) + column + j * kLanes);
+      sums[t][r][j] = Floats{};
+    }
+  }
+  const int64_t stride = sweep.matrix.stride, down = sweep.probes.length, along = direction * kRank * down;
+  const float *probe = sweep.probes(first), *left = sweep.left(first), *end = probe + sweep.matrix.rows;
+  for (float* row = sweep.matrix.data + column; probe < end; ++probe, ++left, row += stride) {
+    Floats values[kVectors], decayed[kVectors];
+    HK_UNROLL
+    for (int j = 0; j < kVectors; ++j) values[j] = load(row + j * kLanes);
+    HK_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      HK_UNROLL
+      for (int j = 0; j < kVectors; ++j) values[j] = decayed[j] = decays[t] * values[j];
       HK_UNROLL
       for (int r = 0; r < kRank; ++r) {
+        const Floats reading = splat(probe[t * along + r * down]), writing = splat(left[t * along + r * down]);
         HK_UNROLL
         for (int j = 0; j < kVectors; ++j) {
-          right[r][j] = weight * load(sweep.right(token, r) + column + j * kLanes);
-          sums[r][j] = Floats{};
+          sums[t][r][j] = fma(reading, decayed[j], sums[t][r][j]);
+          values[j] = fma(writing, right[t][r][j], values[j]);
         }
-      }
-      const float *probe = sweep.probes(token), *left = sweep.left(token), *end = probe + matrix.rows;
-      for (float* row = matrix.data + column; probe < end; ++probe, ++left, row += matrix.stride) {
-        Floats decayed[kVectors], updated[kVectors];
-        HK_UNROLL
-        for (int j = 0; j < kVectors; ++j) updated[j] = decayed[j] = decay * load(row + j * kLanes);
-        HK_UNROLL
-        for (int r = 0; r < kRank; ++r) {
-          const Floats reading = splat(probe[r * down]), writing = splat(left[r * down]);
-          HK_UNROLL
-          for (int j = 0; j < kVectors; ++j) {
-            sums[r][j] = fma(reading, decayed[j], sums[r][j]);
-            updated[j] = fma(writing, right[r][j], updated[j]);
-          }
-        }
-        HK_UNROLL
-        for (int j = 0; j < kVectors; ++j) store(row + j * kLanes, updated[j]);
-      }
-      HK_UNROLL
-      for (int r = 0; r < kRank; ++r) {
-        HK_UNROLL
-        for (int j = 0; j < kVectors; ++j) store(sweep.out(token, r) + column + j * kLanes, sums[r][j]);
       }
     }
+    HK_UNROLL
+    for (int j = 0; j < kVectors; ++j) store(row + j * kLanes, values[j]);
+  }
+  HK_UNROLL
+  for (int i = 0; i < kTokens * kRank * kVectors; ++i) {
+    const int t = i / (kRank * kVectors), r = i / kVectors % kRank, j = i % kVectors;
+    store(sweep.out(first + t * direction, r) + column + j * kLanes, sums[t][r][j]);
+  }
+}
+
+// A slab of columns stays in the first cache for all tokens. The registers limit its width and the tokens per pass.
+template <int kRank>
+[[gnu::noinline]] void sweep_rank(const Sweep& sweep) {
+  constexpr int kFree = (kLanes == 16 ? 32 : 16) - 6, kVectors = 4 * kRank + 1 <= kFree ? 2 : 1;
+  constexpr int kTokens = std::clamp(kFree / (2 * kRank * kVectors + 1), 1, 4);
+  for (int64_t column = 0; column < sweep.matrix.columns; column += kVectors * kLanes) {
+    int64_t done = 0;
+    if constexpr (kTokens > 1) {
+      for (; done + kTokens <= sweep.tokens; done += kTokens)
+        sweep_tokens<kRank, kVectors, kTokens>(sweep, column, done);
+    }
+    for (; done < sweep.tokens; ++done) sweep_tokens<kRank, kVectors, 1>(sweep, column, done);
   }
 }
 

@@ -79,7 +79,8 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         grad_y, grad_last, grad_phase = (*incoming, None, None)[:3]
         *tensors, restarts, phases, checkpoints, last = ctx.saved_tensors
-        terms = Recurrence(*[*tensors, None, None, restarts])
+        tensors += [None, None, restarts]  # of the start and the first U, only their presence matters
+        terms = Recurrence(*tensors)
         split, norm_width, has_start, has_first = ctx.options
         if grad_y is None:
             grad_y = terms.x.new_zeros(terms.x.shape[-1]).expand(terms.x.shape)
