@@ -99,8 +99,9 @@ __device__ __forceinline__ float at_least(float value, float limit) {
 template <int kRun = kWarpSize>
 __device__ __forceinline__ float warp_max(float value) {
 #pragma unroll
-  for (int distance = kRun / 2; distance > 0; distance /= 2)
+  for (int distance = kRun / 2; distance > 0; distance /= 2) {
     value = at_least(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
   return value;
 }
 

@@ -45,8 +45,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       });
     }
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v)
+    for (int v = 0; v < kVectors; ++v) {
       store_vector(grad_pre + first + v * distance, narrow<T>(grad.joined<kGating>(v)));
+    }
     store_vector(scaled_act + row * width + col, narrow<T>(scaled));
   }
   grad_score = warp_sum(grad_score);

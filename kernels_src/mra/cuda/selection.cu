@@ -31,8 +31,9 @@ struct Team {
 #if __CUDA_ARCH__ >= 900
     if (size > 1) {
       int total = 0;
-      for (int member = 0; member < size; ++member)
+      for (int member = 0; member < size; ++member) {
         total += *cooperative_groups::this_cluster().map_shared_rank(&own, member);
+      }
       return total;
     }
 #endif
@@ -144,8 +145,9 @@ void keep_best_pairs(const Launcher& launch, const Sizes& sizes, const uint32_t*
   const int words = sizes.blocks() * sizes.words();
   const bool few = words <= 128;
   int team = 1;
-  while (launch.sm90a && team < 8 && words >= 1024 * team && 2 * team * sizes.all_heads() <= launch.multiprocessors)
+  while (launch.sm90a && team < 8 && words >= 1024 * team && 2 * team * sizes.all_heads() <= launch.multiprocessors) {
     team *= 2;
+  }
   launch(few ? keep_best<256> : keep_best<1024>, {sizes.all_heads() * team, few ? 256 : 1024, 0, team},
          reinterpret_cast<const uint4*>(keys), words, budget, Team{team}, selection);
 }

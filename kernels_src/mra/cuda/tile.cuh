@@ -107,8 +107,9 @@ struct alignas(16) Tile {
 #pragma unroll
     for (int i = 0; i < 16; i += kWarpSize / kChunks) {
       const int row = first + i;
-      if (col < rows.dim && present >> row & 1)
+      if (col < rows.dim && present >> row & 1) {
         store_vector(rows.at(tile * kBlock + row, col), load_vector(&values[row][col]));
+      }
     }
   }
 

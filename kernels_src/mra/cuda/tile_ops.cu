@@ -31,8 +31,9 @@ __device__ __forceinline__ void for_each_tile_of(const TileList& list, int64_t q
   const int32_t* indices = list.indices + head * list.tiles;
   for (int64_t first = 0; first < list.tiles; first += kWarpSize) {
     const bool ours = first + lane() < list.tiles && uint64_t(indices[first + lane()] - least) < list.key_blocks;
-    for (unsigned lanes = __ballot_sync(kAllLanes, ours); lanes; lanes &= lanes - 1)
+    for (unsigned lanes = __ballot_sync(kAllLanes, ours); lanes; lanes &= lanes - 1) {
       function(head, first + __ffs(lanes) - 1);
+    }
   }
 }
 
@@ -65,8 +66,9 @@ __global__ void tile_products(const TileList list, const float* queries, const f
                        min(dim - d, int64_t(kBlock)));
   }
 #pragma unroll
-  for (int r = 0; r < kRowsPerWarp; ++r)
+  for (int r = 0; r < kRowsPerWarp; ++r) {
     out[int64_t(blockIdx.x) * kTileSize + (first_row() + r) * kBlock + lane()] = sums[r];
+  }
 }
 
 // A thread block makes 32 features of a query block.
@@ -115,8 +117,9 @@ __global__ void maxima_by_tile(const TileList list, const float* maxima, float* 
                 tile = number % list.tiles;
   if (head >= list.heads) return;
   const int64_t query = Pair(list, head, tile).query;
-  for (int i = 0; i < kBlock; ++i)
+  for (int i = 0; i < kBlock; ++i) {
     by_tile[(head * kBlock + i) * list.tiles + tile] = query < 0 ? 0 : maxima[query * kBlock + i];
+  }
 }
 
 __global__ void fill_tiles(const TileList list, const float* dense, float* out) {

@@ -90,8 +90,9 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ 
         problem.store(storer, tile);
       });
     } else if (warp == kSchedulerWarp) {
-      if (cluster_rank() == 0)
+      if (cluster_rank() == 0) {
         schedule_tiles(ring.mailbox, problem.tile_counter, problem.cluster, problem.tile_order());
+      }
     } else if (warp == kLoadWarp) {
       if (elect_one()) load_tiles(ring, problem);
     } else if (problem.gathers()) {

@@ -95,8 +95,9 @@ struct OuterProducts {
   __device__ __forceinline__ void consume(Consumer<GradRing>& consumer, const Tile& tile) const {
     float sums[2][kMaxWidth / 2] = {};
     const int whole_steps = tile.rows / kStepDepth, slices = tile.rows % kStepDepth / kSliceDepth;
-    if (whole_steps > 0)
+    if (whole_steps > 0) {
       consumer.template multiply<T, kMaxWidth, Major::kWidth, Major::kWidth>(sums, whole_steps, true);
+    }
     if (slices > 0) consumer.template multiply_slices<T, kMaxWidth, Major::kWidth, Major::kWidth>(sums, slices);
     consumer.put_results(true, [&](const Results& results) {
 #pragma unroll

@@ -99,8 +99,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const int64_t at = (int64_t(block) * kWarps + threadIdx.x / kWarpSize) * kPerWarp + lane % kPerWarp;
     if (!biases.parts[side] || at >= biases.size) return;  // the size is a multiple of kPerWarp
 #pragma unroll 8
-    for (int64_t part = lane / kPerWarp; part < biases.count; part += kSharers)
+    for (int64_t part = lane / kPerWarp; part < biases.count; part += kSharers) {
       add_to(sum, biases.parts[side][part * biases.part_stride + at]);
+    }
     for (float* value : {&sum.x, &sum.y, &sum.z, &sum.w}) *value = warp_sum<kWarpSize, kPerWarp>(*value);
     if (lane >= kPerWarp) return;
     float4& out = static_cast<float4*>(biases.out[side])[at];
@@ -110,8 +111,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const int64_t index = int64_t(block - bias_blocks) * blockDim.x + threadIdx.x;
     const int64_t batch = index / vectors.size, at = index % vectors.size;
     if (batch >= vectors.batches) return;
-    for (int part = 0; part < vectors.count; ++part)
+    for (int part = 0; part < vectors.count; ++part) {
       add_to(sum, vectors.parts[side][(batch * vectors.count + part) * vectors.part_stride + at]);
+    }
     static_cast<uint2*>(vectors.out[side])[batch * vectors.out_stride + at] = {pack<T>(sum.x, sum.y),
                                                                                pack<T>(sum.z, sum.w)};
   }

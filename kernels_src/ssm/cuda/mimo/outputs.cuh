@@ -131,8 +131,9 @@ struct BackThroughGate {
         grad_z_share[j] = grad_input * row.w_z[j];
         grad[j] = grad_product * row.gate[j];
       }
-      if (grads.z)
+      if (grads.z) {
         grad_z.add(chunk, i, grad_z_share, [&](const Floats& sum) { store_token<T>(grads.z, chunk, i, sum); });
+      }
       if (chunk.problem.per_head.norm_w) {
         norm_w = each([&](int j) { return fmaf(grad[j], row.unit[j], norm_w[j]); });
         const float along = row.mean(dot(grad, row.normed), chunk.problem);

@@ -114,8 +114,9 @@ class SideOfChunk {
     wait_for_copies();
     project_values<T>(values, chunk);
     warpgroup::share_tiles();
-    if (!kQueries && threadIdx.x % kWarpSize == 0)
+    if (!kQueries && threadIdx.x % kWarpSize == 0) {
       scalars.total[threadIdx.x / kWarpSize] = carried * memory_.decays.total();
+    }
   }
 
   static __device__ __forceinline__ float pair_dot(uint32_t a, uint32_t b) {

@@ -39,8 +39,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     }
     uint32_t sums[kRun], sum = 0;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
+    for (int i = 0; i < kRun; ++i) {
       sums[i] = sum = (restart_bits >> i & 1 ? 0 : sum) + to_fixed(tanhf(rate[i]) * step[i]);
+    }
     run_sums[buffer][run][lane] = sum;
     if (lane == 0) run_restarts[buffer][run] = restart_bits;
     __syncthreads();

@@ -9,20 +9,21 @@ namespace {
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kPatchRows = 8, kPatchCols = 4;  // of the state, in a thread
 
-// The token's vectors in shared memory, each [rank, padded size]. The padding is zero.
+// The token's vectors in shared memory, each [rank, padded size]. The padding of q and k is zero.
 struct Vectors {
   int width, states;
   float *q, *k, *k_prev;
   float *v, *v_prev;  // times their weights in the trapezoid rule
-  float* o;
+  float *o, *factor;  // what each o is multiplied by, but for the norm's own scale
 
   HK_HOST_DEVICE Vectors(const Sizes& sizes, float* memory)
       : width(round_up(int(sizes.width), kPatchRows)), states(round_up(int(sizes.states), kPatchCols)) {
     const int keys = sizes.rank * states, values = sizes.rank * width;
     q = memory, k = q + keys, k_prev = k + keys, v = k_prev + keys, v_prev = v + values, o = v_prev + values;
+    factor = o + values;
   }
 
-  HK_HOST_DEVICE int floats(int rank) const { return 3 * rank * (width + states); }
+  HK_HOST_DEVICE int floats(int rank) const { return rank * (4 * width + 3 * states); }
 };
 
 class HeadStep {
@@ -40,10 +41,11 @@ class HeadStep {
   __device__ __forceinline__ void run(void* y) {
     Patch first;
     load(first, warp() * kPatchRows, lane() * kPatchCols);
-    const float decay = expf(value_at(step_.log_decay, sample_, head_)), dt = value_at(step_.dt, sample_, head_);
-    const float now = step_.trap.data ? 1 / (1 + expf(-value_at(step_.trap, sample_, head_))) : 1;
-    make_values(now * dt, (1 - now) * dt * decay);
+    const float log_decay = value_at(step_.log_decay, sample_, head_), dt = value_at(step_.dt, sample_, head_);
+    const float trap = value_at(step_.trap, sample_, head_);
     make_keys(dt);
+    const float decay = expf(log_decay), now = step_.trap.data ? sigmoid(trap) : 1;
+    make_values(now * dt, (1 - now) * dt * decay);
     __syncthreads();
     for (int row = warp() * kPatchRows; row < width_; row += kWarps * kPatchRows) {
       for (int base = 0; base < states_; base += kWarpSize * kPatchCols) {
@@ -63,12 +65,15 @@ class HeadStep {
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
-  __device__ __forceinline__ float weight(const View& weights, int rank, int col, float absent) const {
-    return weights.data ? value_at(weights, head_, rank, col) : absent;
+  static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+  // 1 if absent.
+  __device__ __forceinline__ float weight(const View& weights, int first, int second = 0) const {
+    return value_at(weights, head_, first, second) + !weights.data;
   }
 
-  __device__ __forceinline__ uint32_t new_phase(int angle, float dt) const {
-    return to_fixed(phase(angle) / kPi) + to_fixed(tanhf(value_at(step_.omega, sample_, head_, angle)) * dt);
+  static __device__ __forceinline__ uint32_t advanced(float phase, float rate, float dt) {
+    return to_fixed(phase * (1 / kPi)) + to_fixed(tanhf(rate) * dt);
   }
 
   __device__ __forceinline__ float& phase(int angle) const {
@@ -78,15 +83,13 @@ class HeadStep {
 
   __device__ __forceinline__ void make_values(float now, float before) {
     for (int i = threadIdx.x; i < rank_ * vectors_.width; i += kThreads) {
-      const int rank = i / vectors_.width, col = i % vectors_.width;
-      float v = 0, v_prev = 0, o = 0;
-      if (col < width_) {
-        const float w_x = weight(step_.w_x, rank, col, 1), projected = w_x * value_at(step_.x, sample_, head_, col);
-        v = now * projected;
-        if (step_.trap.data) v_prev = before * w_x * x_prev()[col];
-        if (step_.skip.data) o = value_at(step_.skip, head_) * projected;
-      }
-      vectors_.v[i] = v, vectors_.v_prev[i] = v_prev, vectors_.o[i] = o;
+      const int rank = i / vectors_.width, col = min(i % vectors_.width, width_ - 1);
+      const float x = value_at(step_.x, sample_, head_, col), z = value_at(step_.z, sample_, head_, col);
+      const float w_x = weight(step_.w_x, rank, col), w_z = weight(step_.w_z, rank, col);
+      const float factor = weight(step_.w_o, rank, col) * weight(step_.norm_w, col);
+      const float skip = value_at(step_.skip, head_), previous = step_.trap.data ? x_prev()[col] : 0;
+      vectors_.v[i] = now * w_x * x, vectors_.v_prev[i] = before * w_x * previous, vectors_.o[i] = skip * w_x * x;
+      vectors_.factor[i] = step_.z.data ? factor * w_z * z * sigmoid(w_z * z) : factor;
     }
   }
 
@@ -99,14 +102,17 @@ class HeadStep {
       const bool split = step_.pairing == Pairing::kSplit && pair < half;
       const int cols[2] = {split ? pair : 2 * pair, split ? pair + half : 2 * pair + 1};
       float* stored = state_.k_prev + ((int64_t(sample_) * rank_ + rank) * step_.sizes.heads + head_) * states_;
-      float q[2] = {}, k[2] = {}, k_prev[2] = {}, sin = 0, cos = 1;
+      const bool turns = pair < step_.sizes.angles;
+      const float rate = value_at(step_.omega, sample_, head_, turns ? pair : 0), angle = turns ? phase(pair) : 0;
+      float q[2], k[2], k_prev[2], sin, cos;
       for (int j : {0, 1}) {
-        if (cols[j] >= states_) continue;
-        q[j] = value_at(step_.c, sample_, rank, group, cols[j]) + weight(step_.c_bias, rank, cols[j], 0);
-        k[j] = value_at(step_.b, sample_, rank, group, cols[j]) + weight(step_.b_bias, rank, cols[j], 0);
-        if (step_.trap.data) k_prev[j] = stored[cols[j]];
+        const int col = min(cols[j], states_ - 1);
+        q[j] = value_at(step_.c, sample_, rank, group, col) + value_at(step_.c_bias, head_, rank, col);
+        k[j] = value_at(step_.b, sample_, rank, group, col) + value_at(step_.b_bias, head_, rank, col);
+        k_prev[j] = step_.trap.data && cols[j] < states_ ? stored[col] : 0;
+        if (cols[j] >= states_) q[j] = k[j] = 0;
       }
-      if (pair < step_.sizes.angles) sincospif(int(new_phase(pair, dt)) * 0x1p-31f, &sin, &cos);
+      sincospif(turns ? int(advanced(angle, rate, dt)) * 0x1p-31f : 0, &sin, &cos);
       for (int j : {0, 1}) {
         const int at = rank * vectors_.states + cols[j];
         const float other = j ? sin : -sin, key = k[j] * cos + k[1 - j] * other;
@@ -173,8 +179,9 @@ class HeadStep {
           col < states_ ? reinterpret_cast<const float4&>(vectors_.q[rank * vectors_.states + col]) : float4{};
       float sums[kPatchRows];
 #pragma unroll
-      for (int i = 0; i < kPatchRows; ++i)
+      for (int i = 0; i < kPatchRows; ++i) {
         sums[i] = patch[i][0] * q.x + patch[i][1] * q.y + patch[i][2] * q.z + patch[i][3] * q.w;
+      }
       // Each exchange halves the rows that a lane is left with, until four lanes share one.
 #pragma unroll
       for (int count = kPatchRows / 2; count > 0; count /= 2) {
@@ -191,35 +198,30 @@ class HeadStep {
   }
 
   __device__ __forceinline__ void finish(void* y, float dt) const {
-    if (warp() < rank_) gate_row(warp());
-    for (int angle = threadIdx.x; angle < step_.sizes.angles; angle += kThreads)
-      phase(angle) = to_radians(new_phase(angle, dt));
-    __syncthreads();
+    if (step_.norm_w.data) {
+      if (warp() < rank_) normalize(warp());
+      __syncthreads();
+    }
+    for (int angle = threadIdx.x; angle < step_.sizes.angles; angle += kThreads) {
+      phase(angle) = to_radians(advanced(phase(angle), value_at(step_.omega, sample_, head_, angle), dt));
+    }
     for (int col = threadIdx.x; col < width_; col += kThreads) {
       float sum = 0;
-      for (int rank = 0; rank < rank_; ++rank) sum += vectors_.o[rank * vectors_.width + col];
+      for (int rank = 0; rank < rank_; ++rank) {
+        const int at = rank * vectors_.width + col;
+        sum = fmaf(vectors_.o[at], vectors_.factor[at], sum);
+      }
       store_value(y, step_.x.dtype, int64_t(blockIdx.x) * width_ + col, sum);
       if (state_.x_prev) x_prev()[col] = value_at(step_.x, sample_, head_, col);
     }
   }
 
-  __device__ __forceinline__ void gate_row(int rank) const {
+  __device__ __forceinline__ void normalize(int rank) const {
     float* o = vectors_.o + rank * vectors_.width;
-    float inverse_rms = 1;
-    if (step_.norm_w.data) {
-      float squares = 0;
-      for (int col = lane(); col < width_; col += kWarpSize) squares = fmaf(o[col], o[col], squares);
-      inverse_rms = rsqrtf(warp_sum(squares) / width_ + kNormEpsilon);
-    }
-    for (int col = lane(); col < width_; col += kWarpSize) {
-      float factor = weight(step_.w_o, rank, col, 1);
-      if (step_.norm_w.data) factor *= inverse_rms * value_at(step_.norm_w, head_, col);
-      if (step_.z.data) {
-        const float input = weight(step_.w_z, rank, col, 1) * value_at(step_.z, sample_, head_, col);
-        factor *= input / (1 + expf(-input));
-      }
-      o[col] *= factor;
-    }
+    float squares = 0;
+    for (int col = lane(); col < width_; col += kWarpSize) squares = fmaf(o[col], o[col], squares);
+    const float inverse_rms = rsqrtf(warp_sum(squares) / width_ + kNormEpsilon);
+    for (int col = lane(); col < width_; col += kWarpSize) o[col] *= inverse_rms;
   }
 
   const Step& step_;

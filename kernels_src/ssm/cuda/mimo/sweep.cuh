@@ -150,8 +150,9 @@ class Sweeper {
 
   __device__ __forceinline__ Operand<T, kStates> keep_rounded(const Chunk& chunk, int boundary) {
     const auto rounded = Operand<T, kStates>::rounded(state_);
-    if (sweep_.chunk_states)
+    if (sweep_.chunk_states) {
       store_rounded(rounded, sweep_.chunk_states + chunk_state_offset(chunk, sweep_.window, boundary));
+    }
     return rounded;
   }
 

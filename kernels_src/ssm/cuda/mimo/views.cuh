@@ -8,11 +8,17 @@ namespace hk::ssm::mimo {
 
 constexpr float kPi = 3.14159265f;
 
-__device__ __forceinline__ float value_at(const View& view, int64_t a, int64_t b = 0, int64_t c = 0, int64_t d = 0) {
+// 0 if the view is absent. There is no branch, so that the loads of several calls are under way together.
+__device__ __forceinline__ float value_at(const View& view, int a, int b = 0, int c = 0, int d = 0) {
+  const int size = !view.data ? 0 : view.dtype == Dtype::kFloat32 ? 4 : 2;
   const int64_t at = a * view.strides[0] + b * view.strides[1] + c * view.strides[2] + d * view.strides[3];
-  if (view.dtype == Dtype::kFloat32) return static_cast<const float*>(view.data)[at];
-  const uint16_t bits = static_cast<const uint16_t*>(view.data)[at];
-  return view.dtype == Dtype::kBFloat16 ? unpack<nv_bfloat16>(bits).x : unpack<half>(bits).x;
+  uint32_t wide = 0, narrow = 0;
+  asm volatile(
+      "{ .reg .pred four, two; setp.eq.b32 four, %3, 4; setp.eq.b32 two, %3, 2;\n"
+      "@four ld.global.b32 %0, [%2]; @two ld.global.u16 %1, [%2]; }"
+      : "+r"(wide), "+r"(narrow)
+      : "l"(static_cast<const char*>(view.data) + at * size), "r"(size));
+  return view.dtype == Dtype::kFloat16 ? unpack<half>(narrow).x : __uint_as_float(wide | narrow << 16);
 }
 
 __device__ __forceinline__ void store_value(void* data, Dtype dtype, int64_t at, float value) {
