@@ -62,8 +62,23 @@ def _mimo(device: torch.device) -> Iterator[Call]:
         yield "mimo_step", (*(tensor[:, 0] for tensor in inputs), state), first | weights
 
 
+def _lti(device: torch.device) -> Iterator[Call]:
+    steps, heads, batch, states, channels = 333, 3, 5, 20, 10
+    a, state = torch.rand(heads, states, device=device), torch.randn(heads, batch, states, device=device)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        u = torch.randn(steps, heads, batch, channels, device=device, dtype=dtype)
+        b, c, d = (
+            torch.randn(heads, rows, channels, device=device, dtype=dtype) for rows in (states, states, channels)
+        )
+        yield "lti_scan", (u, a, b, c, d), {"state": state, "return_state": True}
+    for decay in (a[0], torch.polar(a[0], a[1])):
+        drive = torch.randn(2, 10 * steps, states, device=device, dtype=decay.dtype)
+        yield "diagonal_scan", (decay, drive), {"reverse": decay.is_complex()}
+
+
 def _ssm(device: torch.device) -> Iterator[Call]:
     yield from _mimo(device)
+    yield from _lti(device)
 
 
 EXAMPLE_CALLS: dict[str, Callable[[torch.device], Iterator[Call]]] = {"moe": _moe, "mra": _mra, "ssm": _ssm}
