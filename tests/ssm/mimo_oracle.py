@@ -11,8 +11,8 @@ def rotated(vectors, phase, pairing):
     """vectors [B, R, H, N], phase [B, H, K]"""
     pairs = torch.arange(phase.shape[-1], device=phase.device)
     e, f = (pairs, pairs + vectors.shape[-1] // 2) if pairing == "split" else (2 * pairs, 2 * pairs + 1)
-    turned = torch.complex(vectors[..., e], vectors[..., f]) * torch.exp(1j * phase)[:, None]
-    return vectors.index_copy(-1, e, turned.real).index_copy(-1, f, turned.imag)
+    first, second, cos, sin = vectors[..., e], vectors[..., f], phase.cos()[:, None], phase.sin()[:, None]
+    return vectors.index_copy(-1, e, first * cos - second * sin).index_copy(-1, f, first * sin + second * cos)
 
 
 def sequence(tokens, weights, carried, pairing):

@@ -29,7 +29,7 @@ def mamba2(device, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [mamba2, pytest.param(packed, marks=pytest.mark.cpu_only)])
+@pytest.mark.parametrize("make", [mamba2, packed])
 def test_compile_with_changing_lengths(device, kernel, make):
     function, interval = compiled(ops.mimo_scan), kernel.mimo_fakes.checkpoint_interval(1)
     for length in (20, 30, 40, 2 * interval + 50):

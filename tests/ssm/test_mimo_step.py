@@ -8,7 +8,8 @@ import torch
 from hub_kernels import ops
 
 from ..harness import among_nans, assert_same_bits, poisoned_memory
-from .mimo_cases import OPTIONAL, STATE, assert_matches, decode, random_case, reference, without
+from . import mimo_oracle
+from .mimo_cases import OPTIONAL, STATE, assert_matches, decode, random_case, without
 
 DTYPES = dict.fromkeys(("cpu", "cuda"), (torch.float32, torch.bfloat16, torch.float16))
 
@@ -16,7 +17,7 @@ DTYPES = dict.fromkeys(("cpu", "cuda"), (torch.float32, torch.bfloat16, torch.fl
 def check_steps(case):
     with poisoned_memory():
         results = decode(case)
-    expected = case.widened().outputs(reference().mimo_scan)
+    expected = case.widened().outputs(mimo_oracle.mimo_scan)
     assert results["y"].dtype == case.tensors["x"].dtype
     assert_matches(case, {"y": results.pop("y")}, expected)
     assert_matches(case, results, expected, torch.float32)  # a step rounds nothing but y
