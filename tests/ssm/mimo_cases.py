@@ -71,7 +71,7 @@ class Case:
     def expected(self):
         """By the oracle where its loop is quick, and else by the reference, which is tested against it."""
         x = self.tensors["x"]
-        quick = x.shape[1] <= (150 if x.is_cpu else 8)
+        quick = x.shape[1] <= (100 if x.is_cpu else 8)
         return self.widened().results(mimo_oracle.mimo_scan if quick else reference().mimo_scan)
 
     def tokens(self, index):

@@ -142,4 +142,6 @@ print(*(record.name for record in hub_kernels.loaded()))
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_set(capability):
     files = [Path(__file__).with_name(f"test_mimo_{name}.py") for name in ("scan", "step")]
-    assert " passed" in run_tests_with_capability(capability, files, "(sizes and not published) or ranks or saturated")
+    assert " passed" in run_tests_with_capability(
+        capability, files, "test_sizes or odd_sizes or split-1 or adjacent-2 or split-8"
+    )
