@@ -117,7 +117,7 @@ void scan_backward(Context& context, const Scan& scan, const float* checkpoints,
                    const float* grad_last, const ScanGrads& grads);
 
 // One token, by the recurrence with two terms. Sizes::length is 1, and there is no limit on the others but the rank's
-// and, on CUDA, that width and states are each at most 512.
+// and, on CUDA, that width and states are each at most 256.
 struct Step {
   Sizes sizes;
   Pairing pairing;

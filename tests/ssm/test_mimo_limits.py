@@ -77,7 +77,7 @@ def test_step_fallbacks(device, fallbacks):
         "an input in float64": case.replace(skip=case.tensors["skip"].double()),
     }
     if device == "cuda":
-        cases["at most 512"] = random_case(device, length=1, states=514, carried=True)
+        cases["at most 256"] = random_case(device, length=1, states=258, carried=True)
     for reason, case in cases.items():
         assert_matches(case, decode(case), case.expected())
         assert reason in fallbacks.pop()

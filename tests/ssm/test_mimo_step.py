@@ -35,7 +35,7 @@ def test_ranks(device, pairing):
 
 @pytest.mark.parametrize(
     ("width", "states", "angles", "pairing", "rank"),
-    [(1, 2, 1, "split", 1), (33, 37, 17, "adjacent", 3), (130, 70, 35, "split", 2), (512, 512, 256, "adjacent", 8)],
+    [(1, 2, 1, "split", 1), (33, 37, 17, "adjacent", 3), (130, 70, 35, "split", 2), (256, 256, 128, "adjacent", 8)],
 )
 def test_sizes(device, width, states, angles, pairing, rank):
     sizes = {"width": width, "states": states, "angles": angles, "rank": rank}

@@ -21,7 +21,7 @@ class Limits(NamedTuple):
     max_states: int = 128
     width_step: int = 8
     state_step: int = 16
-    max_step_size: int = 512
+    max_step_size: int = 256
 
 
 LIMITS = Limits() if native.DEVICE_TYPE == "cuda" else None
