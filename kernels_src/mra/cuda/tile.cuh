@@ -15,15 +15,6 @@ constexpr int kTileThreads = 2 * kWarpSize;
 
 using Logits = Sums<kBlock>;
 
-__device__ __forceinline__ uint32_t round_to_tf32(uint32_t value) {
-#if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %0;" : "+r"(value));  // one instruction, where the other takes two
-#else
-  asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(value));
-#endif
-  return value;
-}
-
 // Four registers, as mma takes them.
 template <class P>
 struct Fragment {
@@ -33,7 +24,7 @@ struct Fragment {
   __device__ __forceinline__ explicit Fragment(const uint32_t (&raw)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      main[i] = std::is_same_v<T, float> ? round_to_tf32(raw[i]) : raw[i];
+      main[i] = std::is_same_v<T, float> ? sm80::round_to_tf32(raw[i]) : raw[i];
       if constexpr (P::kCompensated) rest[i] = __float_as_uint(__uint_as_float(raw[i]) - __uint_as_float(main[i]));
     }
   }

@@ -23,6 +23,15 @@ __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], uint32_t address
   }
 }
 
+__device__ __forceinline__ uint32_t round_to_tf32(uint32_t value) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %0;" : "+r"(value));  // one instruction, where the other takes two
+#else
+  asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(value));
+#endif
+  return value;
+}
+
 // T = float means TF32: the low 13 bits of each operand are ignored.
 template <class T>
 __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -21,13 +21,7 @@ __device__ __forceinline__ int own_row() { return threadIdx.x / 4; }
 __device__ __forceinline__ int own_pair() { return threadIdx.x % 4 * 2; }
 
 __device__ __forceinline__ float nearest_tf32(float value) {
-  uint32_t bits;
-#if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-#else
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-#endif
-  return __uint_as_float(bits);
+  return __uint_as_float(sm80::round_to_tf32(__float_as_uint(value)));
 }
 
 // A lane's values of a left (4) or right (2) operand, for signals of type T.

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from . import lti_reference, native
 from ._ops import ops
+from .arguments import autocast_dtype, cast, check_axes, check_floats, needs_gradient
 from .lti_autograd import DiagonalScan, LtiScan
-from .mimo import _autocast, _autocast_dtype
-from .mimo_autograd import needs_gradient
-from .mimo_checks import _check_axes, _check_floats
 
 MAX_STATES, MAX_CHANNELS = 1024, 64  # as in lti.h
 _TOO_LARGE = f"the kernels take at most {MAX_STATES} states and {MAX_CHANNELS} channels; use more and smaller heads"
@@ -19,20 +17,20 @@ def lti_scan(
     u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, *, state: Tensor | None = None, return_state: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
     """s[t] = a * s[t - 1] + b @ u[t] and y[t] = s[t] @ c + u[t] @ d, for each head and sequence."""
-    _check_axes("u", u, ("steps", "heads", "batch", "channels"))
-    _check_axes("a", a, ("heads", "states"))
+    check_axes("u", u, ("steps", "heads", "batch", "channels"))
+    check_axes("a", a, ("heads", "states"))
     (_, heads, batch, channels), states, device = u.shape, a.shape[1], u.device
-    _check_floats("u", u, u.shape, device)
-    _check_floats("a", a, (heads, states), device)
-    _check_floats("b", b, (heads, states, channels), device)
-    _check_floats("c", c, (heads, states, channels), device)
-    _check_floats("d", d, (heads, channels, channels), device)
+    check_floats("u", u, u.shape, device)
+    check_floats("a", a, (heads, states), device)
+    check_floats("b", b, (heads, states, channels), device)
+    check_floats("c", c, (heads, states, channels), device)
+    check_floats("d", d, (heads, channels, channels), device)
     if state is not None:
-        _check_floats("state", state, (heads, batch, states), device)
+        check_floats("state", state, (heads, batch, states), device)
 
-    autocast = _autocast_dtype(device.type)
+    autocast = autocast_dtype(device.type)
     if autocast is not None:
-        u = _autocast(u, autocast)
+        u = cast(u, autocast)
     precision = torch.float64 if u.dtype == torch.float64 else torch.float32
     a, state = _cast(a, precision), None if state is None else _cast(state, precision)
     obstacle = _TOO_LARGE if states > MAX_STATES or channels > MAX_CHANNELS else None
@@ -62,7 +60,7 @@ def diagonal_scan(a: Tensor, drive: Tensor, *, state: Tensor | None = None, reve
 
 def _check_diagonal(a: Tensor, drive: Tensor, state: Tensor | None) -> torch.dtype:
     """Returns the dtype of the result."""
-    _check_axes("drive", drive, ("batch", "steps", "states"))
+    check_axes("drive", drive, ("batch", "steps", "states"))
     batch, _, width = drive.shape
     operands = [("drive", drive), ("a", a)] + ([] if state is None else [("state", state)])
     for name, tensor in operands:

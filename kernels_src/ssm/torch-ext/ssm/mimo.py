@@ -8,12 +8,12 @@ from torch import Tensor
 
 from . import mimo_fakes, mimo_fitting, mimo_reference, native  # noqa: F401 (the first registers itself)
 from ._ops import ops
-from .mimo_autograd import NO_GRADIENT, WithoutGradient, needs_gradient
+from .arguments import autocast_dtype, cast, needs_gradient
+from .mimo_autograd import NO_GRADIENT, WithoutGradient
 from .mimo_checks import check_boundaries, check_inputs, check_same_dtype, check_updatable, checked_state
 from .mimo_operands import Inputs, MimoState
 from .mimo_sequences import Scanner, scan_with
 
-_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SPLIT_PAIRS = {"split": True, "adjacent": False}
 
 
@@ -44,9 +44,9 @@ def mimo_scan(
     Returns y [B, T, H, P], and with `return_state` also the state after the last token.
     """
     device_type = x.device.type if isinstance(x, Tensor) else "meta"
-    autocast = _autocast_dtype(device_type)
+    autocast = autocast_dtype(device_type)
     if autocast is not None:
-        x, b, c, z = (_autocast(tensor, autocast) for tensor in (x, b, c, z))
+        x, b, c, z = (cast(tensor, autocast) for tensor in (x, b, c, z))
     inputs = Inputs(x, b, c, dt, log_decay, trap, omega, z, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w)
     check_inputs(inputs, pairing, ("batch", "length"))
     check_same_dtype(inputs)
@@ -88,9 +88,9 @@ def mimo_step(
 ) -> Tensor:
     """One token of `mimo_scan`, without the axis T. Updates the state in place, and returns y [B, H, P]."""
     device_type = x.device.type if isinstance(x, Tensor) else "meta"
-    autocast = _autocast_dtype(device_type)
+    autocast = autocast_dtype(device_type)
     if autocast is not None:
-        x = _autocast(x, autocast)
+        x = cast(x, autocast)
     tensors = (x, b, c, dt, log_decay, trap, omega, z, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w)
     if torch.compiler.is_compiling():
         y = _checked_step(Inputs(*tensors), state, pairing, device_type)
@@ -128,7 +128,7 @@ def _checked_step(inputs: Inputs, state: Sequence[Tensor], pairing: str, device_
     y: Tensor
     if native.takes("mimo_step", device_type, inputs.x.dtype, mimo_fitting.step_obstacle(inputs, carried)):
         y = ops.mimo_step.default(*inputs, *carried, pairing == "split")
-    elif _autocast_dtype(device_type) is None:
+    elif autocast_dtype(device_type) is None:
         y = mimo_reference.step(inputs, carried, pairing)
     else:
         with torch.autocast(device_type, enabled=False):
@@ -141,12 +141,3 @@ def _without_empty_omega(inputs: Inputs) -> Inputs:
         return inputs
     tensors: list[Any] = [None if name == "omega" else one for name, one in zip(Inputs._fields, inputs, strict=True)]
     return Inputs(*tensors)
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if enabled else None
-
-
-def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in _AUTOCAST_DTYPES else tensor

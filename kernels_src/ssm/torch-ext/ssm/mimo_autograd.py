@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._ops import ops
+from .arguments import needs_gradient
 from .mimo_operands import Recurrence, Scanned
 
 _OPERANDS = Recurrence._fields.index("omega")  # the fields before it go to the scan op as they are
@@ -20,10 +21,6 @@ def scan(terms: Recurrence, pairing: str, want_last: bool, norm_width: int) -> S
     if torch.compiler.is_compiling():  # Dynamo refuses a node that gets one tensor twice
         tensors = [None if tensor is None else tensor.view_as(tensor) for tensor in terms]
     return Scanned(*_Scan.apply(*options, *tensors))
-
-
-def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _operands(terms: Recurrence) -> tuple[Tensor | None, ...]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .arguments import check_axes, check_floats, show
 from .mimo_operands import Inputs, MimoState, precision_for, state_shapes_for
 
-_FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REQUIRED = ("x", "b", "c", "dt", "log_decay")
 
 
@@ -16,10 +16,10 @@ def check_inputs(inputs: Inputs, pairing: str, leading: tuple[str, ...]) -> None
     if pairing not in ("split", "adjacent"):
         raise ValueError(f"expected pairing 'split' or 'adjacent', got {pairing!r}")
     x, b, omega = inputs.x, inputs.b, inputs.omega
-    _check_axes("x", x, (*leading, "heads", "width"))
-    _check_axes("b", b, (*leading, "rank", "groups", "states"))
+    check_axes("x", x, (*leading, "heads", "width"))
+    check_axes("b", b, (*leading, "rank", "groups", "states"))
     if omega is not None:
-        _check_axes("omega", omega, (*leading, "heads", "angles"))
+        check_axes("omega", omega, (*leading, "heads", "angles"))
     *outer, heads, width = x.shape
     rank, groups, states = b.shape[-3:]
     angles = 0 if omega is None else omega.shape[-1]
@@ -31,11 +31,11 @@ def check_inputs(inputs: Inputs, pairing: str, leading: tuple[str, ...]) -> None
     device = x.device
     for name, tensor, shape in zip(Inputs._fields, inputs, shapes + per_head, strict=True):
         if tensor is not None or name in _REQUIRED:
-            _check_floats(name, tensor, shape, device)
+            check_floats(name, tensor, shape, device)
 
     if heads == 0 or width == 0 or rank == 0 or groups == 0 or states == 0:
         raise ValueError(
-            f"expected at least one head, channel, rank, group and state, got x {_show(x.shape)} and b {_show(b.shape)}"
+            f"expected at least one head, channel, rank, group and state, got x {show(x.shape)} and b {show(b.shape)}"
         )
     if heads % groups:
         raise ValueError(f"expected a number of groups that divides the {heads} heads, got {groups}")
@@ -62,7 +62,7 @@ def checked_state(state: Sequence[Tensor], inputs: Inputs) -> MimoState:
     needed = (inputs.omega is not None, True, trapezoid, trapezoid)
     for name, tensor, shape, required in zip(MimoState._fields, state, state_shapes_for(inputs), needed, strict=True):
         if tensor is not None or required:
-            _check_floats(f"state.{name}", tensor, shape, inputs.x.device)
+            check_floats(f"state.{name}", tensor, shape, inputs.x.device)
     return MimoState(*state)
 
 
@@ -85,7 +85,7 @@ def check_boundaries(cu_seqlens: Tensor, x: Tensor) -> None:
     if cu_seqlens.dim() not in (1, 2) or rows != batch or cu_seqlens.shape[-1] == 0:
         raise ValueError(
             f"expected cu_seqlens of shape [{batch}, sequences + 1], or [sequences + 1] with a batch of 1, "
-            f"got {_show(cu_seqlens.shape)}; give each row its boundaries, or pack all into one row"
+            f"got {show(cu_seqlens.shape)}; give each row its boundaries, or pack all into one row"
         )
     if cu_seqlens.device != x.device:
         raise ValueError(f"expected cu_seqlens on {x.device}, got {cu_seqlens.device}; move it there")
@@ -93,25 +93,3 @@ def check_boundaries(cu_seqlens: Tensor, x: Tensor) -> None:
     readable = cu_seqlens.is_cpu and not torch.compiler.is_compiling() and type(cu_seqlens) is Tensor
     if readable and (cu_seqlens[..., 0].any() or (cu_seqlens.diff() < 0).any() or (cu_seqlens > length).any()):
         raise ValueError(f"expected cu_seqlens to rise from 0 to at most {length}, got {cu_seqlens}")
-
-
-def _check_axes(name: str, tensor: object, axes: tuple[str, ...]) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor {_show(axes)}, got {type(tensor).__name__}")
-    if tensor.dim() != len(axes):
-        raise ValueError(f"expected {name} of shape {_show(axes)}, got {_show(tensor.shape)}; reshape it")
-
-
-def _check_floats(name: str, tensor: object, shape: tuple[int, ...], device: torch.device) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor {_show(shape)}, got {type(tensor).__name__}")
-    if tensor.shape != shape:
-        raise ValueError(f"expected {name} of shape {_show(shape)}, got {_show(tensor.shape)}; reshape or expand it")
-    if tensor.dtype not in _FLOAT_DTYPES:
-        raise TypeError(f"expected {name} in float32, bfloat16, float16 or float64, got {tensor.dtype}; cast it")
-    if tensor.device != device:
-        raise ValueError(f"expected {name} on {device}, got {tensor.device}; move it there")
-
-
-def _show(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(str(size) for size in shape)}]"
