@@ -195,6 +195,33 @@ def diagonal_scan(a: Tensor, drive: Tensor, *, state: Tensor | None = None, reve
     return states
 
 
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """A depthwise convolution in which each token sees itself and the W - 1 before it.
+
+    Args:
+        x: [B, C, T]. It is copied first unless its channels are adjacent in memory, as in a projection's output.
+        weight, bias: [C, W] and [C], each in any floating-point dtype. The native kernels take W up to 4.
+        activation: None, or "silu", also called "swish".
+        state: [B, C, W - 1 or more], the inputs before x, the oldest first. It is updated in place. By default zero.
+        cu_seqlens: the boundaries of packed sequences, as for `mimo_scan`.
+
+    Returns:
+        y [B, C, T] with adjacent channels, in the dtype of x, or autocast's.
+    """
+    y: Tensor = _kernel("x", x).causal_conv1d(
+        x, weight, bias, activation=activation, state=state, cu_seqlens=cu_seqlens
+    )
+    return y
+
+
 def _kernel(name: str, tensor: Tensor) -> ModuleType:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected {name} as a tensor, got {type(tensor).__name__}")

@@ -8,7 +8,13 @@ import hub_kernels
 from ..harness import fallbacks, native_device, one_thread, parametrize_devices  # noqa: F401 (two are fixtures)
 
 DTYPES = {"cpu": (torch.float32, torch.bfloat16, torch.float16), "cuda": (torch.bfloat16, torch.float16)}
-REFERENCES = ["mimo_reference.scan", "mimo_reference.step", "lti_reference.lti_scan", "lti_reference.diagonal_scan"]
+REFERENCES = [
+    "conv_reference.convolve",
+    "lti_reference.diagonal_scan",
+    "lti_reference.lti_scan",
+    "mimo_reference.scan",
+    "mimo_reference.step",
+]
 
 
 def pytest_generate_tests(metafunc):

@@ -41,6 +41,16 @@ def _lti(device: torch.device) -> Iterator[Call]:
         yield "diagonal_scan", (decay, drive), {"reverse": decay.is_complex()}
 
 
+def _conv(device: torch.device) -> Iterator[Call]:
+    boundaries = torch.tensor([[0, 2, 200, 333], [0, 150, 150, 300]], device=device)
+    for dtype, channels in ((torch.float32, 70), (torch.bfloat16, 200), (torch.float16, 33)):
+        x = torch.randn(2, 333, channels, device=device, dtype=dtype).mT
+        weight, bias = torch.randn(channels, 4, device=device), torch.randn(channels, device=device)
+        yield "causal_conv1d", (x, weight, bias), {"activation": "silu", "cu_seqlens": boundaries}
+        yield "causal_conv1d", (x[..., :1], weight), {"state": torch.randn_like(x[..., :4])}
+
+
 def calls(device: torch.device) -> Iterator[Call]:
     yield from _mimo(device)
     yield from _lti(device)
+    yield from _conv(device)

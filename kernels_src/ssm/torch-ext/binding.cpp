@@ -1,3 +1,4 @@
+#include "conv_ops.h"
 #include "lti_ops.h"
 #include "mimo_ops.h"
 
@@ -8,8 +9,12 @@
 #define FOUR "Tensor, Tensor, Tensor, Tensor"
 
 #define LTI "Tensor u, Tensor a, Tensor b, Tensor c, Tensor d, Tensor? state"
+#define CONV "Tensor x, Tensor weight, Tensor? bias, Tensor? boundaries, bool silu"
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
+  library.def("causal_conv1d(" CONV ") -> Tensor");
+  library.def("causal_conv1d_update(" CONV ", Tensor(a!) state) -> Tensor");
+  library.def("causal_conv1d_backward(" CONV ", Tensor grad_y) -> (Tensor, Tensor, Tensor)");
   library.def("lti_scan(" LTI ") -> (Tensor, Tensor)");
   library.def("lti_scan_backward(" LTI
               ", Tensor grad_y, Tensor grad_last, bool want_parameters)"
@@ -31,6 +36,10 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
 }
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
+  namespace conv = hk::ssm::conv_ops;
+  library.impl("causal_conv1d", TORCH_BOX(&conv::forward));
+  library.impl("causal_conv1d_update", TORCH_BOX(&conv::update));
+  library.impl("causal_conv1d_backward", TORCH_BOX(&conv::backward));
   namespace lti = hk::ssm::lti_ops;
   library.impl("lti_scan", TORCH_BOX(&lti::scan));
   library.impl("lti_scan_backward", TORCH_BOX(&lti::scan_backward));

@@ -1,6 +1,7 @@
-"""State-space scans: native kernels where this build has them, plain PyTorch elsewhere."""
+"""State-space scans and their convolution: native kernels where this build has them, plain PyTorch elsewhere."""
 
 from . import lti_reference
+from .conv import causal_conv1d
 from .fallback import set_fallback_handler
 from .lti import diagonal_scan, lti_scan
 from .mimo import mimo_scan, mimo_step
@@ -8,6 +9,7 @@ from .mimo_operands import MimoState, mimo_state
 
 __all__ = [
     "MimoState",
+    "causal_conv1d",
     "diagonal_scan",
     "lti_reference",
     "lti_scan",

@@ -1,0 +1,227 @@
+// The SIMD source of conv.cpp. The lanes are adjacent channels.
+#include "common/cpu/float16.h"
+#include "common/cpu/vector_math.h"
+
+constexpr int kVectors = kStrip / kLanes;
+
+// Stands in for a row that a tap must not see. Its bits are zero in every dtype.
+template <class T>
+constexpr T kZeros[kStrip] = {};
+
+template <class T>
+HK_INLINE Floats gather(const T* from, int64_t step, int count) {
+  if (step == 1) return load(from, count);
+  T part[kLanes] = {};
+  for (int lane = 0; lane < std::min(count, kLanes); ++lane) part[lane] = from[lane * step];
+  return load(part);
+}
+
+template <class T>
+HK_INLINE void scatter(T* to, int64_t step, int count, Floats value) {
+  T part[kLanes];
+  store(part, value);
+  for (int lane = 0; lane < std::min(count, kLanes); ++lane) to[lane * step] = part[lane];
+}
+
+// Calls function(T{}) with the type that dtype names.
+template <class Function>
+HK_INLINE void with_type(Dtype dtype, const Function& function) {
+  dtype == Dtype::kFloat32 ? function(float{}) : dtype == Dtype::kBFloat16 ? function(BFloat16{}) : function(Float16{});
+}
+
+// A value for each channel of a strip.
+struct Strip {
+  Floats vectors[kVectors];
+
+  Floats& operator[](int channel) { return vectors[unsigned(channel) / kLanes]; }
+  Floats operator[](int channel) const { return vectors[unsigned(channel) / kLanes]; }
+  const float* floats() const { return reinterpret_cast<const float*>(vectors); }
+
+  [[gnu::noinline]] void read(const View& view, int64_t offset, int64_t step, int count) {
+    with_type(view.dtype, [&](auto type) {
+      const auto* from = static_cast<const decltype(type)*>(view.data) + offset;
+      for (int c = 0; c < count; c += kLanes) (*this)[c] = gather(from + c * step, step, count - c);
+    });
+  }
+
+  [[gnu::noinline]] void write(const View& view, int64_t offset, int64_t step, int count) const {
+    with_type(view.dtype, [&](auto type) {
+      auto* to = static_cast<decltype(type)*>(const_cast<void*>(view.data)) + offset;
+      for (int c = 0; c < count; c += kLanes) scatter(to + c * step, step, count - c, (*this)[c]);
+    });
+  }
+};
+
+struct Filter {
+  Strip taps[kTaps] = {}, bias = {};
+
+  Filter(const Conv& conv, const Tile& tile) {
+    const int64_t* strides = conv.weight.strides;
+    for (int k = 0; k < conv.width; ++k) {
+      taps[conv.first_tap() + k].read(conv.weight, tile.channel * strides[0] + k * strides[1], strides[0], tile.count);
+    }
+    if (conv.bias.data) bias.read(conv.bias, tile.channel * conv.bias.strides[0], conv.bias.strides[0], tile.count);
+  }
+
+  // Before the activation.
+  HK_INLINE Floats apply(const Floats (&window)[kTaps], int channel) const {
+    Floats sum = bias[channel];
+    HK_UNROLL
+    for (int k = 0; k < kTaps; ++k) sum = fma(taps[k][channel], window[k], sum);
+    return sum;
+  }
+};
+
+inline int64_t offset_of(const View& view, const Tile& tile, int token) {
+  return tile.row * view.strides[0] + token * view.strides[1] + tile.channel;
+}
+
+template <class T>
+T* dense_row(void* result, const Conv& conv, const Tile& tile, int token) {
+  return static_cast<T*>(result) + conv.dense_index(tile.row, token) + tile.channel;
+}
+
+// The strip's inputs under each tap.
+template <class T>
+struct Window {
+  const T* rows[kTaps];
+
+  HK_INLINE void read(Floats (&values)[kTaps], int channel, int count) const {
+    HK_UNROLL
+    for (int k = 0; k < kTaps; ++k) values[k] = load(rows[k] + channel, count - channel);
+  }
+};
+
+template <class T>
+HK_INLINE Window<T> window_at(const Conv& conv, const Tile& tile, const Span& span, int token) {
+  Window<T> window;
+  for (int k = 0, t = token - kHistory; k < kTaps; ++k, ++t) {
+    const bool seen = k >= conv.first_tap() && t >= span.begin && t < span.end;
+    window.rows[k] = seen ? static_cast<const T*>(conv.x.data) + offset_of(conv.x, tile, t) : kZeros<T>;
+  }
+  return window;
+}
+
+template <class T, class Result>
+HK_INLINE void filter_row(Result* y, const Filter& filter, const Window<T> window, int count, bool silu) {
+  for (int c = 0; c < count; c += kLanes) {
+    Floats values[kTaps];
+    window.read(values, c, count);
+    const Floats sum = filter.apply(values, c);
+    store(y + c, silu ? sum * sigmoid(sum) : sum, count - c);
+  }
+}
+
+// Calls body(span, first, last) for each sequence's part of the tile, and zeroes the result at unused tokens.
+template <class T, class Body>
+HK_INLINE void for_each_span(const Conv& conv, const Tile& tile, void* result, const Body& body) {
+  for (int first = tile.first, last; first < tile.last; first = last) {
+    const Span span = conv.span_at(tile.row, first);
+    last = std::min(span.end, tile.last);
+    if (span.used) {
+      body(span, first, last);
+    } else {
+      for (int t = first; t < last; ++t) std::fill_n(dense_row<T>(result, conv, tile, t), tile.count, T{});
+    }
+  }
+}
+
+void forward_tile(const Conv& conv, const Tile& tile, void* y) {
+  const Filter filter(conv, tile);
+  with_type(conv.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    for_each_span<T>(conv, tile, y, [&](const Span& span, int first, int last) {
+      for (int t = first; t < last; ++t) {
+        filter_row(dense_row<T>(y, conv, tile, t), filter, window_at<T>(conv, tile, span, t), tile.count, conv.silu);
+      }
+    });
+  });
+}
+
+void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y) {
+  const int64_t* strides = state.view.strides;
+  const auto slot_offset = [&](int slot) {
+    return tile.row * strides[0] + tile.channel * strides[1] + slot * strides[2];
+  };
+  // The tokens before the row's are in the state.
+  const auto read = [&](Strip& strip, int token) {
+    token < 0 ? strip.read(state.view, slot_offset(state.slots + token), strides[1], tile.count)
+              : strip.read(conv.x, offset_of(conv.x, tile, token), 1, tile.count);
+  };
+
+  const Span first = conv.span_at(tile.row, 0);
+  const int tokens = first.used ? std::min(first.end, kTaps) : 0;
+  const Filter filter(conv, tile);
+  Strip inputs[kHistory + kTaps];
+  for (int t = 1 - conv.width; t < tokens; ++t) read(inputs[kHistory + t], t);
+  for (int t = 0; t < tokens; ++t) {
+    Window<float> window;
+    for (int k = 0; k < kTaps; ++k) window.rows[k] = k < conv.first_tap() ? kZeros<float> : inputs[t + k].floats();
+    with_type(conv.x.dtype, [&](auto type) {
+      filter_row(dense_row<decltype(type)>(y, conv, tile, t), filter, window, tile.count, conv.silu);
+    });
+  }
+
+  const Span last = conv.last_span(tile.row);
+  for (int slot = 0; slot < state.slots && last.used; ++slot) {
+    const int t = last.end - state.slots + slot;
+    const bool forgotten = last.begin > 0 && t < last.begin, at_hand = !forgotten && t > -conv.width && t < tokens;
+    Strip other = {};
+    if (!forgotten && !at_hand) read(other, t);
+    (at_hand ? inputs[kHistory + t] : other).write(state.view, slot_offset(slot), strides[1], tile.count);
+  }
+}
+
+// The gradient before the activation, and its terms of the parameters' gradients if `sums` is given.
+template <class T>
+HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, const Filter& filter,
+                                  const Window<T> window, int count, bool silu) {
+  for (int c = 0; c < count; c += kLanes) {
+    Floats values[kTaps], value = load(grad_y + c, count - c);
+    window.read(values, c, count);
+    if (silu) {
+      const Floats sum = filter.apply(values, c), gate = sigmoid(sum);
+      value *= gate * fma(sum, 1 - gate, splat(1));
+    }
+    grad[c] = value;
+    if (!sums) continue;
+    HK_UNROLL
+    for (int k = 0; k < kTaps; ++k) sums[k][c] = fma(value, values[k], sums[k][c]);
+    sums[kTaps][c] += value;
+  }
+}
+
+void backward_tile(const Conv& conv, const View& grad_y, const Tile& tile, void* grad_x, float* parts) {
+  const Filter filter(conv, tile);
+  const int count = tile.count;
+  Strip sums[kTaps + 1] = {}, grads[kTaps];  // the latter of the latest tokens, in a ring
+  with_type(conv.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    for_each_span<T>(conv, tile, grad_x, [&](const Span& span, int first, int last) {
+      // An input's gradient is complete kHistory tokens later.
+      for (int t = first; t < last + kHistory; ++t) {
+        if (t < span.end) {
+          const T* incoming = static_cast<const T*>(grad_y.data) + offset_of(grad_y, tile, t);
+          const Window<T> window = window_at<T>(conv, tile, span, t);
+          through_activation(grads[t % kTaps], t < last ? sums : nullptr, incoming, filter, window, count, conv.silu);
+        }
+        if (t - kHistory < first) continue;
+        Window<float> later;
+        for (int k = 0; k < kTaps; ++k) {
+          later.rows[k] = k >= conv.first_tap() && t - k < span.end ? grads[(t - k) % kTaps].floats() : kZeros<float>;
+        }
+        T* out = dense_row<T>(grad_x, conv, tile, t - kHistory);
+        for (int c = 0; c < count; c += kLanes) {
+          Floats total{};
+          HK_UNROLL
+          for (int k = 0; k < kTaps; ++k) total = fma(filter.taps[k][c], load(later.rows[k] + c), total);
+          store(out + c, total, count - c);
+        }
+      }
+    });
+  });
+  for (int k = conv.first_tap(); k <= kTaps; ++k) {
+    const int64_t offset = part_index(conv, tile.part, tile.channel, k);
+    sums[k].write({parts, Dtype::kFloat32, {}}, offset, k == kTaps ? 1 : conv.width, count);
+  }
+}
