@@ -12,8 +12,8 @@ from torch import nn
 
 __all__ = ["disable", "enable"]
 
-_ADAPTERS = ("moe", "mra")
-_WITHOUT_ADAPTER = ("ssm", "rowwise", "gemm")
+_ADAPTERS = ("moe", "mra", "ssm")
+_WITHOUT_ADAPTER = ("rowwise", "gemm")
 
 
 def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:

@@ -1,0 +1,68 @@
+"""Runs a stock Mamba-2 mixer on our convolution, scan and step. Its projections and its norm are called as they are."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.activations import ACT2FN
+from transformers.integrations.accelerate import force_accelerate_hooks
+
+from ... import ops
+from .memory import Memory
+from .packing import boundaries_of
+from .recurrence import recur
+
+# What the stock mixers' `forward` reads. One that reads more computes something else.
+KNOWN_ATTRIBUTES = frozenset(
+    {"in_proj", "conv1d", "activation", "A_log", "D", "dt_bias", "time_step_limit", "norm", "out_proj"}
+    | {"intermediate_size", "conv_dim", "conv_kernel_size", "num_heads", "head_dim", "n_groups", "ssm_state_size"}
+    | {"chunk_size", "layer_idx", "training", "ssm_in_multiplier", "mup_vector", "mamba_rms_norm"}
+)
+
+
+@force_accelerate_hooks("conv1d")
+def mixer_forward(
+    mixer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
+) -> Tensor:
+    if cache is None:
+        cache = kwargs.get("cache_params")  # its name in older releases
+    memory = None if cache is None else Memory(cache, mixer.layer_idx)
+    boundaries = boundaries_of(hidden_states, kwargs)
+
+    hidden = _without_padding(hidden_states, attention_mask)
+    is_falcon = hasattr(mixer, "mup_vector")
+    if is_falcon:
+        projected = mixer.in_proj(hidden * mixer.ssm_in_multiplier) * mixer.mup_vector
+    else:
+        projected = mixer.in_proj(hidden)
+    gate, inputs, dt = projected.split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
+
+    inputs = _without_padding(_convolve(mixer, inputs.mT, memory, boundaries).mT, attention_mask)
+    y = recur(mixer, inputs, dt, memory, boundaries).flatten(2)
+    del inputs  # the norm's temporaries set the peak
+    y = _falcon_gate(mixer, y, gate) if is_falcon else mixer.norm(y, gate)
+    out: Tensor = mixer.out_proj(y.to(hidden_states.dtype))
+    return out
+
+
+def _falcon_gate(mixer: Any, y: Tensor, gate: Tensor) -> Tensor:
+    if not mixer.mamba_rms_norm:
+        return y * F.silu(gate)
+    # In older releases this norm drops a length of 1 from y alone, and then mixes up the rows.
+    normed: Tensor = mixer.norm(y.squeeze(1), gate.squeeze(1))
+    return normed.view(y.shape)
+
+
+def _without_padding(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else values * mask[..., None].to(values.dtype)
+
+
+def _convolve(mixer: Any, x: Tensor, memory: Memory | None, boundaries: Tensor | None) -> Tensor:
+    weight, fused = mixer.conv1d.weight.squeeze(1), mixer.activation in ("silu", "swish")
+    state = None if memory is None else memory.conv_state(x, weight.shape[1], packed=boundaries is not None)
+    y = ops.causal_conv1d(
+        x, weight, mixer.conv1d.bias, activation="silu" if fused else None, state=state, cu_seqlens=boundaries
+    )
+    if memory is not None:
+        memory.keep_conv_state(x, state, weight.shape[1], packed=boundaries is not None)
+    return y if fused else ACT2FN[mixer.activation](y)

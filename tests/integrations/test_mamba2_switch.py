@@ -1,0 +1,108 @@
+"""The rules of `enable` and `disable` for models with Mamba-2 layers."""
+
+import copy
+import pickle
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import hub_kernels
+from hub_kernels.integrations.ssm import switch
+
+from ..harness import run_python
+from .families import tokens
+from .mamba2_models import mixers_of, stock
+
+
+def uses_ours(*models):
+    def one(model):
+        with mock.patch.object(switch, "mixer_forward", wraps=switch.mixer_forward) as spy:
+            model(tokens())
+        return {0: False, len(mixers_of(model)): True}[spy.call_count]
+
+    return [one(model) for model in models]
+
+
+def test_models_loaded_before_and_after_are_switched_and_restored(everywhere, tmp_path):
+    early, kept_off = stock(), stock("bamba")
+    early.save_pretrained(tmp_path)
+    expected = early(tokens()).logits
+    hub_kernels.enable()
+    hub_kernels.disable(kept_off)
+    late = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert uses_ours(early, late, kept_off, copy.deepcopy(kept_off)) == [True, True, False, False]
+    hub_kernels.enable(kernels="ssm")
+    assert uses_ours(kept_off) == [True]
+    hub_kernels.enable(late)
+    hub_kernels.disable()
+    assert uses_ours(early, late, kept_off) == [False, False, False]
+    assert torch.equal(early(tokens()).logits, expected)
+
+
+def test_one_model_is_switched_on_while_the_rest_stay_off():
+    model, other = stock(), stock()
+    hub_kernels.enable(other, kernels=["moe", "mra"])
+    hub_kernels.enable(torch.nn.ModuleList([model]))
+    twin = copy.deepcopy(model)
+    assert uses_ours(model, twin, other) == [True, True, False]
+    hub_kernels.disable(model)
+    assert uses_ours(model, twin) == [False, True]
+
+
+def test_saved_files_and_pickles_hold_no_trace(tmp_path):
+    model = stock()
+    model.save_pretrained(tmp_path / "stock")
+    hub_kernels.enable(model)
+    model.save_pretrained(tmp_path / "ours")
+    for path in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "ours" / path.name).read_bytes() == path.read_bytes()
+    data = pickle.dumps(model)
+    assert b"hub_kernels" not in data
+    assert uses_ours(model, pickle.loads(data)) == [True, False]
+
+
+def test_a_mixer_that_computes_something_new_keeps_its_own_code(monkeypatch, caplog):
+    class Changed(torch.nn.Module):
+        new_scale = 3
+
+        def forward(self, hidden_states):
+            return self.new_scale * hidden_states
+
+    monkeypatch.setattr(transformers.models.mamba2.modeling_mamba2, "Mamba2Mixer", Changed)
+    mixer = Changed()
+    hub_kernels.enable(mixer)
+    assert mixer(2) == 6
+    assert "Changed keeps transformers' own code" in caplog.text
+    assert "new_scale" in caplog.text
+
+
+FRESH_PROCESS = """
+import sys, accelerate, torch, hub_kernels
+from unittest import mock
+from tests.integrations.compare import error
+from tests.integrations.mamba2_models import mixers_of, stock
+
+torch.set_num_threads(1)
+early, hidden = mixers_of(stock())[0], torch.randn(2, 9, 32)
+expected = early(hidden)
+accelerate.hooks.add_hook_to_module(early, accelerate.hooks.ModelHook())
+offloaded = accelerate.cpu_offload(mixers_of(stock())[0], "cpu")
+hub_kernels.enable()
+assert not hub_kernels.loaded()
+assert not any(name.endswith(("modeling_bamba", "modeling_zamba2")) for name in sys.modules)
+late = mixers_of(stock("bamba"))[0]
+with mock.patch.object(hub_kernels.ops, "mimo_scan", wraps=hub_kernels.ops.mimo_scan) as spy:
+    assert error(early(hidden), expected) < 1e-5 and error(offloaded(hidden), expected) < 1e-5
+    late(hidden)
+print(spy.call_count, *(kernel.origin for kernel in hub_kernels.loaded()))
+"""
+
+
+@pytest.mark.slow
+def test_fresh_process_with_kernels_switched_off(monkeypatch):
+    """Two mixers got the hooks of a device map before `enable`, and one's family is imported after it."""
+    monkeypatch.chdir(Path(__file__).parents[2])
+    assert run_python("-c", FRESH_PROCESS, HUB_KERNELS_DISABLE="1", HUB_KERNELS_STRICT="0") == "3 reference\n"
