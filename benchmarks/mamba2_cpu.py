@@ -52,6 +52,12 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def cache_argument(model: Any) -> dict[str, Any]:
+    """An empty cache, under the name that this release of transformers gives it."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "cache_params"
+    return {name: transformers.DynamicCache(config=model.config)}
+
+
 def measure(options: argparse.Namespace, ours: bool) -> tuple[list[float], Any]:
     """The seconds and the peak of the whole input, the milliseconds of a decode step, and the last token's output."""
     transformers.logging.set_verbosity_error()
@@ -78,8 +84,7 @@ def measure(options: argparse.Namespace, ours: bool) -> tuple[list[float], Any]:
     fastest = min(seconds(lambda: run(ids)) for _ in range(options.rounds))
     peak = high_water_mib() - before
 
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "cache_params"
-    cache = {name: transformers.DynamicCache(config=config)}
+    cache = cache_argument(model)
     with torch.no_grad():
         model.eval()(ids[:, :8], **cache)
         step = statistics.median(seconds(lambda: model(ids[:, :1], **cache)) for _ in range(DECODE_STEPS))
@@ -97,9 +102,8 @@ def main() -> None:
     print(f"{'':20} {'stock':>9} {'ours':>9} {'gain':>7}")
     for name, slow, fast in zip(("whole input, s", "its peak, MiB", "decode step, ms"), stock, ours, strict=True):
         print(f"{name:20} {slow:9.2f} {fast:9.2f} {slow / fast:6.1f}x")
-    print(
-        f"The last token's outputs differ by at most {abs(got - expected).max() / abs(expected).max():.1e} of the largest."
-    )
+    difference = abs(got - expected).max() / abs(expected).max()
+    print(f"The last token's outputs differ by at most {difference:.1e} of the largest.")
 
 
 if __name__ == "__main__":

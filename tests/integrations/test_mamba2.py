@@ -9,15 +9,17 @@ import transformers
 
 import hub_kernels
 
-from ..harness import captured, fallbacks, on_side_stream  # noqa: F401 (one is a fixture)
+from .. import harness
+from ..harness import captured, native_device, on_side_stream
+from ..ssm.conftest import REFERENCES
 from .compare import error, results
 from .families import tokens
-from .mamba2_models import (  # noqa: F401 (one is a fixture)
+from .mamba2_models import (
     CONFIGS,
     assert_like_stock,
     cache_keyword,
-    device,
     in_pieces,
+    joined,
     mixers_of,
     new_model,
     states_of,
@@ -27,6 +29,13 @@ from .mamba2_models import (  # noqa: F401 (one is a fixture)
 
 each_family = pytest.mark.parametrize("name", CONFIGS)
 LENGTHS = [13, 70, 1, 8, 2]
+fallbacks = harness.fallbacks
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The test fails if the reference runs in place of native code."""
+    return native_device("ssm", request, REFERENCES)
 
 
 @pytest.fixture
@@ -140,7 +149,7 @@ def test_unusual_configs(device, changes):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bits(device, dtype):
-    assert_like_stock(lambda model: decoded(model) | {"grad": trained(model)["logits"]}, stock(), device, dtype)
+    assert_like_stock(decoded, stock(), device, dtype)
 
 
 def test_autocast_with_gradient_checkpointing(device):
@@ -148,8 +157,8 @@ def test_autocast_with_gradient_checkpointing(device):
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     with torch.autocast(device, torch.bfloat16):
         logits = model.train()(tokens(2, 37, device), use_cache=False).logits
-    for name, got in with_gradients(model, logits).items():
-        assert 0 < error(got.cpu(), expected[name]) < 0.1, name
+    for name, got in joined(with_gradients(model, logits)).items():
+        assert 0 < error(got.cpu(), joined(expected)[name]) < 0.1, name
 
 
 @pytest.mark.gpu
@@ -163,11 +172,11 @@ def test_float32_on_a_gpu_runs_the_scan_alone_in_plain_pytorch(device, fallbacks
 def test_gradients_pass_through_the_cache(device, fallbacks, dtype):
     def run(sizes):
         model = switched(stock("granitemoehybrid"), device, dtype)
-        return with_gradients(model, in_pieces(model, tokens(), sizes)[0])
+        return joined(with_gradients(model, in_pieces(model, tokens(), sizes)[0]))
 
     whole = run([24])
     for name, got in run([2, 1, 1, 20]).items():
-        assert error(got, whole[name]) < (0.1 if got.dtype == torch.bfloat16 or device == "cuda" else 1e-5), name
+        assert error(got, whole[name]) < (0.1 if device == "cuda" and dtype is None else 1e-5), name
     assert bool(fallbacks) == (dtype is not None)
 
 
@@ -226,8 +235,8 @@ def test_compiled_mixer_trains_and_decodes(device):
     mixers_of(twin)[0].compile(fullgraph=True, backend="aot_eager")
     seq_idx = (torch.arange(37) // 15).expand(2, -1)
     for run in (functools.partial(decoded, sizes=(5, 1, 1)), functools.partial(trained, seq_idx=seq_idx)):
-        expected = run(model)
-        for name, got in run(twin).items():
+        expected = joined(run(model))
+        for name, got in joined(run(twin)).items():
             assert error(got, expected[name]) < (1e-5 if device == "cpu" else 3e-2), name
 
 

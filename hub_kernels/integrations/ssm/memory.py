@@ -1,4 +1,4 @@
-"""One mixer's part of a transformers cache. It stays as stock code would leave it, so either can go on from the other."""
+"""One mixer's part of a transformers cache. It stays as stock code leaves it, so either can follow the other."""
 
 from typing import Any
 

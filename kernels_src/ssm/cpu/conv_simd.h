@@ -2,26 +2,19 @@
 #include "common/cpu/float16.h"
 #include "common/cpu/vector_math.h"
 
-constexpr int kVectors = kStrip / kLanes;
-
 // Stands in for a row that a tap must not see. Its bits are zero in every dtype.
 template <class T>
 constexpr T kZeros[kStrip] = {};
 
-template <class T>
-HK_INLINE Floats gather(const T* from, int64_t step, int count) {
-  if (step == 1) return load(from, count);
-  T part[kLanes] = {};
-  for (int lane = 0; lane < std::min(count, kLanes); ++lane) part[lane] = from[lane * step];
-  return load(part);
+// Calls body(channel, lanes) for each vector. The loop over whole ones is then free of the code for a part of one.
+template <class Body>
+HK_INLINE void for_each_vector(int count, const Body& body) {
+  int channel = 0;
+  for (; channel + kLanes <= count; channel += kLanes) body(channel, kLanes);
+  if (channel < count) body(channel, count - channel);
 }
 
-template <class T>
-HK_INLINE void scatter(T* to, int64_t step, int count, Floats value) {
-  T part[kLanes];
-  store(part, value);
-  for (int lane = 0; lane < std::min(count, kLanes); ++lane) to[lane * step] = part[lane];
-}
+#define HK_INLINE_LAMBDA __attribute__((always_inline))
 
 // Calls function(T{}) with the type that dtype names.
 template <class Function>
@@ -29,25 +22,42 @@ HK_INLINE void with_type(Dtype dtype, const Function& function) {
   dtype == Dtype::kFloat32 ? function(float{}) : dtype == Dtype::kBFloat16 ? function(BFloat16{}) : function(Float16{});
 }
 
+// The compiler turns the loop into shuffles if it knows the steps, and filters and states mostly have kTaps columns.
+template <class T>
+HK_INLINE void copy_strided(T* __restrict to, int64_t to_step, const T* __restrict from, int64_t from_step, int count) {
+  if (to_step == 1 && from_step == kTaps) {
+    for (int i = 0; i < count; ++i) std::memcpy(to + i, from + int64_t{i} * kTaps, sizeof(T));
+  } else {
+#pragma GCC unroll 8
+    for (int i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+  }
+}
+
 // A value for each channel of a strip.
 struct Strip {
-  Floats vectors[kVectors];
+  alignas(64) float values[kStrip];
 
-  Floats& operator[](int channel) { return vectors[unsigned(channel) / kLanes]; }
-  Floats operator[](int channel) const { return vectors[unsigned(channel) / kLanes]; }
-  const float* floats() const { return reinterpret_cast<const float*>(vectors); }
+  HK_INLINE Floats operator[](int channel) const { return load(values + channel); }
+  HK_INLINE void set(int channel, Floats vector) { store(values + channel, vector); }
 
+  // Values that lie apart pass through a whole row, since a vector loaded right after its lanes were stored must wait.
   [[gnu::noinline]] void read(const View& view, int64_t offset, int64_t step, int count) {
     with_type(view.dtype, [&](auto type) {
+      decltype(type) row[kStrip];
       const auto* from = static_cast<const decltype(type)*>(view.data) + offset;
-      for (int c = 0; c < count; c += kLanes) (*this)[c] = gather(from + c * step, step, count - c);
+      if (step != 1) {
+        copy_strided(row, 1, from, step, count);
+        from = row;
+      }
+      for (int c = 0; c < count; c += kLanes) set(c, load(from + c, count - c));
     });
   }
 
   [[gnu::noinline]] void write(const View& view, int64_t offset, int64_t step, int count) const {
     with_type(view.dtype, [&](auto type) {
-      auto* to = static_cast<decltype(type)*>(const_cast<void*>(view.data)) + offset;
-      for (int c = 0; c < count; c += kLanes) scatter(to + c * step, step, count - c, (*this)[c]);
+      decltype(type) row[kStrip];
+      for (int c = 0; c < count; c += kLanes) store(row + c, (*this)[c]);
+      copy_strided(static_cast<decltype(type)*>(const_cast<void*>(view.data)) + offset, step, row, 1, count);
     });
   }
 };
@@ -81,20 +91,30 @@ T* dense_row(void* result, const Conv& conv, const Tile& tile, int token) {
   return static_cast<T*>(result) + conv.dense_index(tile.row, token) + tile.channel;
 }
 
+// The hardware doesn't foresee the jump from a strip's row to the next. The address may be anywhere.
+template <class T>
+HK_INLINE void prefetch(const T* data, int64_t stride) {
+  constexpr int kTokensAhead = 2;
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + kTokensAhead * stride * sizeof(T)));
+}
+
 // The strip's inputs under each tap.
 template <class T>
 struct Window {
   const T* rows[kTaps];
+  int64_t stride = 0;
 
-  HK_INLINE void read(Floats (&values)[kTaps], int channel, int count) const {
+  HK_INLINE void read(Floats (&values)[kTaps], int channel, int lanes) const {
     HK_UNROLL
-    for (int k = 0; k < kTaps; ++k) values[k] = load(rows[k] + channel, count - channel);
+    for (int k = 0; k < kTaps; ++k) values[k] = load(rows[k] + channel, lanes);
+    prefetch(rows[kHistory] + channel, stride);
   }
 };
 
 template <class T>
 HK_INLINE Window<T> window_at(const Conv& conv, const Tile& tile, const Span& span, int token) {
-  Window<T> window;
+  Window<T> window{{}, conv.x.strides[1]};
   for (int k = 0, t = token - kHistory; k < kTaps; ++k, ++t) {
     const bool seen = k >= conv.first_tap() && t >= span.begin && t < span.end;
     window.rows[k] = seen ? static_cast<const T*>(conv.x.data) + offset_of(conv.x, tile, t) : kZeros<T>;
@@ -104,12 +124,12 @@ HK_INLINE Window<T> window_at(const Conv& conv, const Tile& tile, const Span& sp
 
 template <class T, class Result>
 HK_INLINE void filter_row(Result* y, const Filter& filter, const Window<T> window, int count, bool silu) {
-  for (int c = 0; c < count; c += kLanes) {
+  for_each_vector(count, [&](int c, int lanes) HK_INLINE_LAMBDA {
     Floats values[kTaps];
-    window.read(values, c, count);
+    window.read(values, c, lanes);
     const Floats sum = filter.apply(values, c);
-    store(y + c, silu ? sum * sigmoid(sum) : sum, count - c);
-  }
+    store(y + c, silu ? sum * sigmoid(sum) : sum, lanes);
+  });
 }
 
 // Calls body(span, first, last) for each sequence's part of the tile, and zeroes the result at unused tokens.
@@ -156,7 +176,7 @@ void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y
   for (int t = 1 - conv.width; t < tokens; ++t) read(inputs[kHistory + t], t);
   for (int t = 0; t < tokens; ++t) {
     Window<float> window;
-    for (int k = 0; k < kTaps; ++k) window.rows[k] = k < conv.first_tap() ? kZeros<float> : inputs[t + k].floats();
+    for (int k = 0; k < kTaps; ++k) window.rows[k] = k < conv.first_tap() ? kZeros<float> : inputs[t + k].values;
     with_type(conv.x.dtype, [&](auto type) {
       filter_row(dense_row<decltype(type)>(y, conv, tile, t), filter, window, tile.count, conv.silu);
     });
@@ -174,21 +194,22 @@ void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y
 
 // The gradient before the activation, and its terms of the parameters' gradients if `sums` is given.
 template <class T>
-HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, const Filter& filter,
+HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, int64_t stride, const Filter& filter,
                                   const Window<T> window, int count, bool silu) {
-  for (int c = 0; c < count; c += kLanes) {
-    Floats values[kTaps], value = load(grad_y + c, count - c);
-    window.read(values, c, count);
+  for_each_vector(count, [&](int c, int lanes) HK_INLINE_LAMBDA {
+    Floats values[kTaps], value = load(grad_y + c, lanes);
+    window.read(values, c, lanes);
     if (silu) {
       const Floats sum = filter.apply(values, c), gate = sigmoid(sum);
       value *= gate * fma(sum, 1 - gate, splat(1));
     }
-    grad[c] = value;
-    if (!sums) continue;
+    grad.set(c, value);
+    prefetch(grad_y + c, stride);
+    if (!sums) return;
     HK_UNROLL
-    for (int k = 0; k < kTaps; ++k) sums[k][c] = fma(value, values[k], sums[k][c]);
-    sums[kTaps][c] += value;
-  }
+    for (int k = 0; k < kTaps; ++k) sums[k].set(c, fma(value, values[k], sums[k][c]));
+    sums[kTaps].set(c, sums[kTaps][c] + value);
+  });
 }
 
 void backward_tile(const Conv& conv, const View& grad_y, const Tile& tile, void* grad_x, float* parts) {
@@ -203,20 +224,21 @@ void backward_tile(const Conv& conv, const View& grad_y, const Tile& tile, void*
         if (t < span.end) {
           const T* incoming = static_cast<const T*>(grad_y.data) + offset_of(grad_y, tile, t);
           const Window<T> window = window_at<T>(conv, tile, span, t);
-          through_activation(grads[t % kTaps], t < last ? sums : nullptr, incoming, filter, window, count, conv.silu);
+          through_activation(grads[t % kTaps], t < last ? sums : nullptr, incoming, grad_y.strides[1], filter, window,
+                             count, conv.silu);
         }
         if (t - kHistory < first) continue;
         Window<float> later;
         for (int k = 0; k < kTaps; ++k) {
-          later.rows[k] = k >= conv.first_tap() && t - k < span.end ? grads[(t - k) % kTaps].floats() : kZeros<float>;
+          later.rows[k] = k >= conv.first_tap() && t - k < span.end ? grads[(t - k) % kTaps].values : kZeros<float>;
         }
         T* out = dense_row<T>(grad_x, conv, tile, t - kHistory);
-        for (int c = 0; c < count; c += kLanes) {
+        for_each_vector(count, [&](int c, int lanes) HK_INLINE_LAMBDA {
           Floats total{};
           HK_UNROLL
           for (int k = 0; k < kTaps; ++k) total = fma(filter.taps[k][c], load(later.rows[k] + c), total);
-          store(out + c, total, count - c);
-        }
+          store(out + c, total, lanes);
+        });
       }
     });
   });

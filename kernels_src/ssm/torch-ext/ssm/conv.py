@@ -108,8 +108,8 @@ def _after_state(
         tokens = boundaries[:, -1:] + torch.arange(slots, device=x.device)
         boundaries = torch.where(boundaries > 0, boundaries + slots, 0)
         begin = torch.where(boundaries < boundaries[:, -1:], boundaries, 0).amax(1, keepdim=True)
-        rows = torch.arange(x.shape[0], device=x.device)[:, None]
-        latest = torch.where((tokens >= begin)[..., None], joined[rows, tokens], 0)
+        latest = joined.gather(1, tokens[..., None].expand(-1, -1, x.shape[2]))
+        latest = torch.where((tokens >= begin)[..., None], latest, 0)
     y = convolve(joined, weight, bias, boundaries, silu)[:, slots:].to(x.dtype).contiguous()
     state.copy_(latest.mT)
     return y
