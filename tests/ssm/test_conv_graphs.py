@@ -7,7 +7,7 @@ import torch
 
 from hub_kernels import ops
 
-from ..harness import assert_same_bits, captured, on_side_stream, run_tests_with_capability
+from ..harness import assert_same_bits, captured, on_side_stream, run_python
 from .conv_cases import conv_case
 from .lti_cases import assert_matches, check
 from .test_lti_graphs import compiled
@@ -104,8 +104,22 @@ def test_more_than_2_to_the_31_elements(device):
     assert_matches(case, {name: got[..., -64:] for name, got in huge.results(["x", "weight"]).items()})
 
 
+EACH_PATH = """
+from tests.ssm.conv_cases import DTYPES, conv_case
+from tests.ssm.lti_cases import assert_matches
+
+for dtype in DTYPES["cpu"]:
+    for options in ({"width": 3, "activation": None}, {"slots": 4, "bounds": [[0, 2, 130, 150], [0, 70, 140, 140]]}):
+        case = conv_case("cpu", dtype, channels=531, **options)
+        assert_matches(case, case.results() | case())
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["default", "avx2"])
-def test_lower_instruction_set(capability):
-    files = [Path(__file__).with_name("test_conv.py")]
-    assert " passed" in run_tests_with_capability(capability, files, "shapes or packed or test_state or decoding")
+def test_lower_instruction_set(monkeypatch, capability):
+    """A script starts in half the time of pytest."""
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs AVX2")
+    monkeypatch.chdir(Path(__file__).parents[2])
+    assert run_python("-c", EACH_PATH + "print(dtype)", ATEN_CPU_CAPABILITY=capability) == "torch.float16\n"
