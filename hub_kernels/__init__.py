@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import models, ops
     from .errors import FallbackWarning, KernelError
     from .integrations import disable, enable
     from .loader import explain, get_kernel, has_kernel, loaded
@@ -22,10 +22,11 @@ __all__ = [
     "get_kernel",
     "has_kernel",
     "loaded",
+    "models",
     "ops",
 ]
 
-_SUBPACKAGES = ("ops",)
+_SUBPACKAGES = ("models", "ops")
 _HOMES = {
     "FallbackWarning": "errors",
     "KernelError": "errors",

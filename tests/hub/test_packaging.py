@@ -14,6 +14,12 @@ from hub_kernels.build import workspace
 from .fixtures import run_python
 
 ROOT = Path(__file__).parents[2]
+WHERE_MODELS_ARE = """
+    import sys, hub_kernels.models
+    assert hub_kernels.models is sys.modules["hub_kernels.models"]
+    assert not {"models", "torch", "transformers"} & set(sys.modules)
+    print(*hub_kernels.models.__path__)
+"""
 
 
 @pytest.mark.skipif(workspace.ROOT != ROOT, reason="needs the checkout")
@@ -32,6 +38,9 @@ def test_a_built_wheel_holds_the_package_and_its_kernels(tmp_path):
     installed = tmp_path / "site/hub_kernels"
     assert files_in(checkout / "hub_kernels") <= files_in(installed)
     assert files_in(checkout / "kernels_src") == files_in(installed / "_bundled/kernels_src")
+    assert files_in(checkout / "models") == files_in(installed / "models")
+    assert not (tmp_path / "site/models").exists()
+    assert run_python(WHERE_MODELS_ARE, PYTHONPATH=str(tmp_path / "site")).strip() == str(installed / "models")
     code = """
         from hub_kernels.build import workspace
         print(workspace.ROOT, *(workspace.member(name).hash("cpu") for name in workspace.members()))
@@ -39,6 +48,11 @@ def test_a_built_wheel_holds_the_package_and_its_kernels(tmp_path):
     hashes = [workspace.member(name).hash("cpu") for name in workspace.members()]
     copied = run_python(code, PYTHONPATH=str(tmp_path / "site"))
     assert copied.split() == [str(installed / "_bundled"), *hashes]
+
+
+@pytest.mark.skipif(workspace.ROOT != ROOT, reason="needs the checkout")
+def test_a_checkout_has_the_models_under_the_same_name():
+    assert run_python(WHERE_MODELS_ARE).strip() == str(ROOT / "models")
 
 
 def ignored(folder, names):
