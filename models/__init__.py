@@ -4,11 +4,45 @@ Every name is imported at its first use, so the plain layers don't need transfor
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .lti import LtiSSM
+    from .mamba3 import (
+        Mamba3Cache,
+        Mamba3CacheLayer,
+        Mamba3Config,
+        Mamba3Decoder,
+        Mamba3ForCausalLM,
+        Mamba3Mixer,
+        Mamba3Model,
+    )
+    from .s5 import S5Layer
+
+__all__ = [
+    "LtiSSM",
+    "Mamba3Cache",
+    "Mamba3CacheLayer",
+    "Mamba3Config",
+    "Mamba3Decoder",
+    "Mamba3ForCausalLM",
+    "Mamba3Mixer",
+    "Mamba3Model",
+    "S5Layer",
+]
 
 # Each public name, and its module.
-_HOMES: dict[str, str] = {}
-__all__ = sorted(_HOMES)
+_HOMES = {
+    "LtiSSM": "lti",
+    "Mamba3Cache": "mamba3",
+    "Mamba3CacheLayer": "mamba3",
+    "Mamba3Config": "mamba3",
+    "Mamba3Decoder": "mamba3",
+    "Mamba3ForCausalLM": "mamba3",
+    "Mamba3Mixer": "mamba3",
+    "Mamba3Model": "mamba3",
+    "S5Layer": "s5",
+}
 
 
 def __getattr__(name: str) -> Any:

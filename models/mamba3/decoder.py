@@ -1,0 +1,121 @@
+"""Decoding under a CUDA graph."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_sizes
+from .cache import CACHE_NAME, Mamba3Cache, Mamba3CacheLayer
+from .model import Mamba3ForCausalLM
+
+# All runs of this many layers share one compiled function, so the time to compile doesn't grow with the depth.
+_LAYERS_A_CALL = 4
+# Joins the norms of B and C, which share no data.
+_CUDA_OPTIONS = {"combo_kernels": True}
+
+
+def _run_layers(layers: list[nn.Module], caches: list[Mamba3CacheLayer], hidden: Tensor) -> Tensor:
+    for layer, cache in zip(layers, caches, strict=True):
+        hidden = layer(hidden, cache=cache)
+    return hidden
+
+
+class Mamba3Decoder:
+    """A cache of a fixed batch size, with the step from one token to its logits captured in a CUDA graph.
+
+    On other devices the same step runs without a graph. One decoder serves one thread at a time.
+
+    Args:
+        model: a `Mamba3ForCausalLM` on one device, or a PEFT model with adapters inside one.
+        batch_size: the rows of every call, times the beams or returned sequences.
+        compile: first fuse the step's small kernels with `torch.compile`. A mapping holds further options for Inductor.
+    """
+
+    def __init__(self, model: nn.Module, batch_size: int = 1, *, compile: bool | Mapping[str, Any] = False) -> None:
+        check_sizes(batch_size=batch_size)
+        self.model: Any = model
+        self._core = core = _language_model_in(model)
+        self._weights = [weight.detach() for weight in core.parameters()]  # the graph holds only their addresses
+        devices = {weight.device for weight in self._weights}
+        if len(devices) > 1:
+            raise ValueError(f"expected a model on one device, got {sorted(map(str, devices))}; use its own generate")
+        self._run_layers: Callable[..., Tensor] = _run_layers
+        if compile is not False:
+            options = (_CUDA_OPTIONS if core.device.type == "cuda" else {}) | ({} if compile is True else dict(compile))
+            self._run_layers = torch.compile(_run_layers, fullgraph=True, options=options)
+
+        device = core.device
+        self.cache = Mamba3Cache(core.config)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        with torch.inference_mode(False), torch.no_grad():
+            self.cache.allocate(batch_size, [device] * len(self.cache.layers))
+            self._tokens = torch.zeros(batch_size, 1, dtype=torch.int64, device=device)
+            self._logits = self._capture() if device.type == "cuda" else self._step()
+            self.cache.reset()
+        self._states = [layer.state for layer in self.cache.layers]
+        self.cache.replay = self._replay
+
+    @torch.no_grad()
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Feeds [batch, length] further tokens, and returns the logits of the next one, [batch, vocabulary]."""
+        outputs = self._core(input_ids, attention_mask, cache=self.cache, logits_to_keep=1, return_dict=True)
+        return outputs.logits[:, -1]
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's `generate`, from an empty cache."""
+        self.reset()
+        return self.model.generate(*args, **kwargs, **{CACHE_NAME: self.cache})
+
+    def reset(self) -> None:
+        """Forgets all tokens."""
+        if [weight.data_ptr() for weight in self._core.parameters()] != [one.data_ptr() for one in self._weights]:
+            raise RuntimeError("the model's weights were moved or replaced; make a new Mamba3Decoder")
+        for layer, state in zip(self.cache.layers, self._states, strict=True):
+            layer.state = state
+        self.cache.reset()
+
+    def _step(self) -> Tensor:
+        backbone, caches = self._core.backbone, self.cache.layers
+        layers = list(backbone.layers)
+        # Autocast would keep its copies of the weights where a graph can't rely on them.
+        with torch.autocast(self._tokens.device.type, enabled=False):
+            hidden = backbone.embed(self._tokens)
+            for first in range(0, len(layers), _LAYERS_A_CALL):
+                run = slice(first, first + _LAYERS_A_CALL)
+                hidden = self._run_layers(layers[run], caches[run], hidden)
+            self.cache.advance(1, hidden.device)
+            return self._core.lm_head(backbone.norm_f(hidden))
+
+    def _capture(self) -> Tensor:
+        with torch.cuda.device(self._tokens.device):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._step()  # loads, compiles and tunes whatever the step needs
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                logits = self._step()
+            torch.cuda.current_stream().wait_stream(stream)
+        return logits
+
+    def _replay(self, model: nn.Module, input_ids: Tensor) -> Tensor | None:
+        """None for a call that isn't the captured one, or when the cache's tensors have been replaced."""
+        if model is not self._core or input_ids.shape != self._tokens.shape or torch.is_grad_enabled():
+            return None
+        if not all(map(operator.is_, (layer.state for layer in self.cache.layers), self._states)):
+            return None
+        self._tokens.copy_(input_ids)
+        if self._graph is None:
+            return self._step()
+        self._graph.replay()
+        return self._logits.clone()
+
+
+def _language_model_in(model: nn.Module) -> Mamba3ForCausalLM:
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, Mamba3ForCausalLM):
+            return module
+    raise TypeError(f"expected a Mamba3ForCausalLM, got {type(model).__name__}")
