@@ -13,8 +13,6 @@ from .model import Mamba3ForCausalLM
 
 # All runs of this many layers share one compiled function, so the time to compile doesn't grow with the depth.
 _LAYERS_A_CALL = 4
-# Joins the norms of B and C, which share no data.
-_CUDA_OPTIONS = {"combo_kernels": True}
 
 
 def _run_layers(layers: list[nn.Module], caches: list[Mamba3CacheLayer], hidden: Tensor) -> Tensor:
@@ -31,7 +29,7 @@ class Mamba3Decoder:
     Args:
         model: a `Mamba3ForCausalLM` on one device, or a PEFT model with adapters inside one.
         batch_size: the rows of every call, times the beams or returned sequences.
-        compile: first fuse the step's small kernels with `torch.compile`. A mapping holds further options for Inductor.
+        compile: first fuse the step's small kernels with `torch.compile`. A mapping holds options for Inductor.
     """
 
     def __init__(self, model: nn.Module, batch_size: int = 1, *, compile: bool | Mapping[str, Any] = False) -> None:
@@ -44,7 +42,7 @@ class Mamba3Decoder:
             raise ValueError(f"expected a model on one device, got {sorted(map(str, devices))}; use its own generate")
         self._run_layers: Callable[..., Tensor] = _run_layers
         if compile is not False:
-            options = (_CUDA_OPTIONS if core.device.type == "cuda" else {}) | ({} if compile is True else dict(compile))
+            options = {} if compile is True else dict(compile)
             self._run_layers = torch.compile(_run_layers, fullgraph=True, options=options)
 
         device = core.device

@@ -49,7 +49,7 @@ def translate(official: Mapping[str, Any], known: Collection[str]) -> dict[str, 
         raise ValueError(f"expected an empty attn_layer_idx, got {value!r}; attention layers are not supported")
 
     multiple = rest.pop("pad_vocab_size_multiple", 8)
-    check_sizes(**{key: rest.get(key) for key in ("d_model", "n_layer", "vocab_size")})
+    check_sizes(d_model=rest.get("d_model"), n_layer=rest.get("n_layer"), vocab_size=rest.get("vocab_size"))
     check_sizes(pad_vocab_size_multiple=multiple)
     check_sizes(d_intermediate=rest["d_intermediate"], least=0)
     rest["vocab_size"] += -rest["vocab_size"] % multiple

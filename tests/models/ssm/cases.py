@@ -11,15 +11,16 @@ from hub_kernels import models
 VECTORS = Path(__file__).with_name("vectors")
 # Of the largest expected value. In bfloat16 every projection and norm rounds its result to 8 bits.
 BOUNDS = {torch.float64: 1e-6, torch.float32: 1e-4, torch.bfloat16: 4e-2}
+GRADIENT_BOUNDS = BOUNDS | {torch.bfloat16: 8e-2}  # The backward pass rounds as often again.
 USUAL_DTYPE = {"cpu": torch.float32, "cuda": torch.bfloat16}
 VOCABULARY = 48
 
 
-def assert_near(got, expected, dtype=torch.float32, name=""):
+def assert_near(got, expected, dtype=torch.float32, name="", bounds=BOUNDS):
     assert got.shape == expected.shape, name
     got, expected = (tensor.detach().cpu().to(torch.complex128) for tensor in (got, expected))
     error, scale = (got - expected).abs().max(), expected.abs().max()
-    assert scale > 0 and error <= BOUNDS[dtype] * scale, f"{name} is off by {error / scale:.2e}"
+    assert scale > 0 and error <= bounds[dtype] * scale, f"{name} is off by {error / scale:.2e}"
 
 
 def golden(path):
@@ -53,7 +54,7 @@ def gradients(model, loss):
     return {"loss": loss.detach()} | {name: weight.grad for name, weight in trained.items()}
 
 
-def assert_all_near(results, expected, dtype=torch.float32):
+def assert_all_near(results, expected, dtype=torch.float32, bounds=BOUNDS):
     assert results.keys() == expected.keys()
     for name, got in results.items():
-        assert_near(got, expected[name], dtype, name)
+        assert_near(got, expected[name], dtype, name, bounds)

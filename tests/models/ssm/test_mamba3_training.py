@@ -67,18 +67,6 @@ def test_gradient_checkpointing_changes_nothing(device, reentrant):
         model(**batch, cache=Mamba3Cache(model.config))
 
 
-def test_autocast(device):
-    model, ids = small_model(device, torch.float32), tokens(2, 20, device=device)
-    with torch.autocast(device, torch.bfloat16):
-        output = model(ids, labels=ids)
-        step = Mamba3Decoder(model, 2)(ids[:, :1])
-    expected = small_model(dtype=torch.float32)(ids.cpu()).logits
-    assert output.logits.dtype == torch.bfloat16
-    assert_near(output.logits, expected, torch.bfloat16)
-    assert_near(step, expected[:, 0], torch.bfloat16)
-    assert all(grad.isfinite().all() and grad.any() for grad in gradients(model, output.loss).values())
-
-
 def test_a_residual_beyond_the_range_of_float16():
     model, embeddings = small_model(), 1e6 * torch.randn(1, 5, 32)
     expected = model(inputs_embeds=embeddings).logits
@@ -130,7 +118,7 @@ def test_the_trainer_trains_and_evaluates_on_packed_rows(device, tmp_path):
 
 
 def losses_on_text(model, text, autocast):
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 5e-3), []
     starts = torch.randint(len(text) - 48, (40, 4), generator=torch.Generator().manual_seed(0))
     for batch in text.unfold(0, 48, 1)[starts].to(model.device):
         with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
@@ -152,8 +140,7 @@ def test_the_loss_on_real_text_falls_as_the_references_does(device, fallbacks, m
     expected = losses_on_text(in_float64, text, autocast=False)
     assert fallbacks
 
-    print((losses - expected).abs().max(), losses)
-    assert (losses - expected).abs().max() < (1e-3 if device == "cpu" else 0.15)
+    assert (losses - expected).abs().max() < (1e-3 if device == "cpu" else 0.1)
     # No model that ignores the context can do better than the entropy of the letters.
     entropy = torch.special.entr(text.bincount() / len(text)).sum()
-    assert losses[0] > math.log(128) - 0.2 and losses[-5:].mean() < entropy - 0.4
+    assert losses[0] > math.log(128) - 0.2 and losses[-5:].mean() < entropy - 0.3

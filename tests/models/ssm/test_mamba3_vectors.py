@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hub_kernels.models import Mamba3CacheLayer, Mamba3Config, Mamba3ForCausalLM, Mamba3Mixer
+from hub_kernels.models import Mamba3CacheLayer, Mamba3Config, Mamba3Decoder, Mamba3ForCausalLM, Mamba3Mixer
 
-from .cases import VECTORS, assert_all_near, assert_near, golden, gradients, small_config
+from .cases import GRADIENT_BOUNDS, VECTORS, assert_all_near, assert_near, golden, gradients, small_config
 
 DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.bfloat16,)}
 LAYERS = ["layer_mimo", "layer_siso", "layer_mimo_groups_outnorm", "layer_siso_outnorm_softplus"]
@@ -34,7 +34,7 @@ def check_layer(name, device, dtype):
     assert_last_state(cache, under, dtype)
     results = gradients(mixer, (y * under("cot.")["y"].to(device)).sum())
     del results["loss"]
-    assert_all_near(results | {"u": u.grad}, under("grad.param.") | under("grad.in."), dtype)
+    assert_all_near(results | {"u": u.grad}, under("grad.param.") | under("grad.in."), dtype, GRADIENT_BOUNDS)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -61,12 +61,28 @@ def test_layer_in_pieces_and_steps(device, dtype, name):
     assert cache.state is first
 
 
-def test_language_model(device, dtype):
+def golden_model(device, dtype):
     official, under = golden(VECTORS / "lm_mimo.safetensors")
     model = Mamba3ForCausalLM(Mamba3Config.from_dict(official))
     model.load_state_dict(under("param."))
-    logits = model.to(device, dtype)(under("in.")["ids"].to(device)).logits
-    assert_near(logits, under("out.")["y"], dtype)
+    return model.to(device, dtype), under("in.")["ids"].to(device), under("out.")["y"]
+
+
+def test_language_model(device, dtype):
+    model, ids, expected = golden_model(device, dtype)
+    assert_near(model(ids).logits, expected, dtype)
+
+
+def test_language_model_under_autocast(device):
+    model, ids, expected = golden_model(device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        output = model(ids, labels=ids)
+        decoder = Mamba3Decoder(model, 2)
+        steps = [decoder(piece) for piece in ids.split([21, 1, 1], 1)]
+    assert output.logits.dtype == torch.bfloat16
+    assert_near(output.logits, expected, torch.bfloat16)
+    assert_near(torch.stack(steps[1:], 1), expected[:, 21:], torch.bfloat16)
+    assert all(grad.isfinite().all() and grad.any() for grad in gradients(model, output.loss).values())
 
 
 def test_the_heavy_tail_has_its_slope_everywhere():
