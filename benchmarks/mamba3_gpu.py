@@ -7,6 +7,7 @@ import argparse
 import json
 import time
 import timeit
+from collections.abc import Callable
 
 import torch
 from gpu_timing import Call, copy_bytes_per_ms, row, wall_ms
@@ -70,7 +71,7 @@ class Bench:
         self.model.eval()
 
     @torch.no_grad()
-    def greedy(self, name: str, step, count: int) -> None:
+    def greedy(self, name: str, step: Callable[[torch.Tensor], torch.Tensor], count: int) -> None:
         def loop() -> None:
             token = self.ids[:1, :1]
             for _ in range(count):
@@ -85,7 +86,7 @@ class Bench:
     def decode(self, name: str, compile: bool | dict) -> None:
         made = []
         seconds = self.once_s(lambda: made.append(Mamba3Decoder(self.model, compile=compile)))
-        (decoder,) = made
+        decoder = made.pop()
         self.greedy(f"{name} (ready in {seconds:.1f} s)", decoder, 64)
         prompt = self.ids[:1, :1]
         self.report("  in `generate`", lambda: decoder.generate(prompt, max_new_tokens=64), 64, against_limit=True)

@@ -1,6 +1,7 @@
 """Decoding under a CUDA graph."""
 
 import operator
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,7 +55,9 @@ class Mamba3Decoder:
             self._logits = self._capture() if device.type == "cuda" else self._step()
             self.cache.reset()
         self._states = [layer.state for layer in self.cache.layers]
-        self.cache.replay = self._replay
+        # In a cycle, the graph would wait for the garbage collector, which may run during another capture.
+        replay = weakref.WeakMethod(self._replay)
+        self.cache.replay = lambda *arguments: None if (method := replay()) is None else method(*arguments)
 
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -93,10 +96,11 @@ class Mamba3Decoder:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 self._step()  # loads, compiles and tunes whatever the step needs
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                logits = self._step()
             torch.cuda.current_stream().wait_stream(stream)
+            self._graph = torch.cuda.CUDAGraph()
+            # On another stream, cuBLAS takes its workspace from the graph's own memory.
+            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                logits = self._step()
         return logits
 
     def _replay(self, model: nn.Module, input_ids: Tensor) -> Tensor | None:

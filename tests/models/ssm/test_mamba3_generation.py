@@ -1,6 +1,7 @@
 """`generate` and the cache, against the model run on whole sequences."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -167,6 +168,16 @@ def test_the_decoder_never_steps_another_state_or_other_weights():
     model.bfloat16()
     with pytest.raises(RuntimeError, match="new Mamba3Decoder"):
         decoder.generate(ids)
+
+
+@torch.no_grad()
+def test_a_dropped_decoder_is_freed_at_once_and_its_cache_goes_on():
+    model, ids = small_model(), tokens(1, 3)
+    decoder = Mamba3Decoder(model)
+    decoder(ids[:, :2])
+    cache, decoder = decoder.cache, weakref.ref(decoder)
+    assert decoder() is None
+    assert_near(model(ids[:, 2:], cache=cache).logits, model(ids).logits[:, 2:])
 
 
 @torch.no_grad()
