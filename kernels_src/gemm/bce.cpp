@@ -1,0 +1,125 @@
+// The loop over runs of labels. With G = sigmoid(logits) - targets, of shape [labels, rows]:
+//   grad_x = G^T @ weight,  grad_weight = G @ x,  grad_bias = the sums of G's rows.
+#include "bce.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace hk::gemm {
+namespace {
+
+// Hands out the same memory again after each `rewind`, so that a call's scratch doesn't grow with its runs.
+class ReusedScratch final : public Context {
+ public:
+  explicit ReusedScratch(Context& source) : source_(source) {
+    device = source.device;
+    stream = source.stream;
+  }
+
+  void rewind() { next_ = 0; }
+
+  void* scratch_bytes(int64_t bytes) override {
+    if (next_ == blocks_.size()) blocks_.emplace_back();
+    Block& block = blocks_[next_++];
+    if (block.bytes < bytes) block = {source_.scratch_bytes(bytes), bytes};
+    return block.data;
+  }
+
+ private:
+  struct Block {
+    void* data = nullptr;
+    int64_t bytes = -1;
+  };
+
+  Context& source_;
+  std::vector<Block> blocks_;
+  size_t next_ = 0;
+};
+
+// G lies in [-1, 1], and mostly near 0. Lifted, it keeps fp16's full precision down to a logit of -20. The reduction's
+// and the caller's factors never enter G: they are applied to the sums, in fp32.
+constexpr float lift_of(Dtype dtype) { return dtype == Dtype::kFloat16 ? 0x1p15f : 1; }
+
+Vector from(const Vector& vector, int64_t first) {
+  return {vector.data ? static_cast<char*>(vector.data) + first * size_of(vector.dtype) : nullptr, vector.dtype};
+}
+
+void find_terms(Context& context, const Classifier& classifier, int64_t first, int64_t count, const Terms& terms) {
+  const Logits& all = classifier.logits;
+  const Logits logits{all.x, all.weight.row_range(first, count), from(all.bias, first)};
+  Positives ids = classifier.positives;
+  ids.first_label += first;
+  negatives(context, logits, terms);
+  if (ids.most > 0) positives(context, logits, ids, terms);
+}
+
+// out.x = x_factor * grad_x; out.weight = factor * grad_weight + weight_keep * out.weight; and the bias likewise.
+struct Sweep {
+  float* loss;
+  const float* row_scale;
+  Gradients out;
+  Scalar x_factor, factor, weight_keep{0}, bias_keep{0};
+  const int64_t* seed = nullptr;
+};
+
+void run(Context& context, const Classifier& classifier, const Sweep& sweep) {
+  const Matrix &x = classifier.logits.x, &weight = classifier.logits.weight;
+  const int64_t labels = weight.rows, stride = round_up(x.rows, kGradsAlign);
+  const int64_t chunk =
+      std::min(labels, classifier.chunk ? classifier.chunk : labels_at_once(context, x.rows, x.cols, x.dtype));
+  void* const memory = context.scratch_bytes(chunk * stride * size_of(x.dtype));
+  const float lift = lift_of(x.dtype);
+  const auto lowered = [&](Scalar factor) { return Scalar{factor.value / lift, factor.times}; };
+  const Gradients& out = sweep.out;
+
+  ReusedScratch reused(context);
+  for (int64_t first = 0; first < labels; first += chunk, reused.rewind()) {
+    const int64_t count = std::min(chunk, labels - first);
+    const Matrix grads{memory, count, x.rows, stride, 1, x.dtype};
+    find_terms(reused, classifier, first, count, {sweep.loss, grads, lift, sweep.row_scale});
+
+    // This comes first, since a step overwrites the weights next.
+    if (out.x.data) {
+      const Epilogue accumulate{lowered(sweep.x_factor), {first == 0 ? 0.f : 1.f}};
+      product(reused, grads.transposed(), weight.row_range(first, count), out.x, accumulate);
+    }
+    const Rounding rounding{sweep.seed, classifier.positives.first_label + first};
+    if (out.weight.data) {
+      product(reused, grads, x, out.weight.row_range(first, count),
+              {lowered(sweep.factor), sweep.weight_keep, false, rounding});
+    }
+    if (out.bias.data) {
+      sum_rows(reused, grads, from(out.bias, first), {lowered(sweep.factor), sweep.bias_keep, false, rounding});
+    }
+  }
+}
+
+}  // namespace
+
+void bce_forward(Context& context, const Classifier& classifier, float* loss) {
+  const Logits& logits = classifier.logits;
+  const Matrix no_grads{nullptr, logits.weight.rows, logits.x.rows, round_up(logits.x.rows, kGradsAlign),
+                        1,       logits.x.dtype};
+  find_terms(context, classifier, 0, logits.weight.rows, {loss, no_grads, 1, nullptr});
+}
+
+void bce_backward(Context& context, const Classifier& classifier, const float* factor, const float* row_scale,
+                  const Gradients& gradients) {
+  run(context, classifier,
+      {.loss = nullptr, .row_scale = row_scale, .out = gradients, .x_factor = {1, factor}, .factor = {1, factor}});
+}
+
+void bce_step(Context& context, const Classifier& classifier, const float* factor, const Update& update, float* loss,
+              const Matrix& grad_x) {
+  run(context, classifier,
+      {.loss = loss,
+       .row_scale = nullptr,
+       .out = {grad_x, classifier.logits.weight, classifier.logits.bias},
+       .x_factor = {1, factor},
+       .factor = {-1, update.rate},
+       .weight_keep = {1, update.keep},
+       .bias_keep = {1},
+       .seed = update.seed});
+}
+
+}  // namespace hk::gemm
