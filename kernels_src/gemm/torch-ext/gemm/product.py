@@ -10,7 +10,7 @@ from . import native, reference
 from ._ops import ops
 from .checks import autocast, check_axes, check_gemm
 
-_LARGE_RESULT = 2**21  # from this many elements on, a BLAS has enough tiles not to split its sums
+_LARGE_RESULT = 2**21  # from this many elements on, cuBLAS has enough tiles not to split its sums
 
 
 def gemm(
@@ -23,7 +23,7 @@ def gemm(
     sigmoid: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`alpha * a @ b + beta * out`, or the sigmoid of that, summed in fp32 and rounded once: [m, k], [k, n] -> [m, n]."""
+    """`alpha * a @ b + beta * out`, or its sigmoid, summed in fp32 and rounded once: [m, k], [k, n] -> [m, n]."""
     check_axes("a", a, "m", "k")
     check_axes("b", b, "k", "n")
     if out is None:  # as in torch, autocast leaves calls with `out` alone
@@ -31,7 +31,7 @@ def gemm(
     check_gemm(a, b, out, alpha, beta, out_dtype)
     dtype = (out_dtype or a.dtype) if out is None else out.dtype
 
-    if out is None and alpha == 1 and not sigmoid and dtype == a.dtype and _suits_blas(a, b):
+    if out is None and alpha == 1 and not sigmoid and dtype == a.dtype and _suits_cublas(a, b):
         return a @ b
     if not native.takes("gemm", a, b):
         return reference.gemm(a, b, out, alpha=alpha, beta=beta, sigmoid=sigmoid, out_dtype=dtype)
@@ -45,12 +45,12 @@ def gemm(
     return result
 
 
-def _suits_blas(a: Tensor, b: Tensor) -> bool:
-    """Whether torch's BLAS runs a plain product of these factors at the hardware's limit, with its sums in fp32."""
-    if a.is_cuda and a.element_size() == 2:
-        (m, k), n = a.shape, b.shape[1]
-        return m * n >= _LARGE_RESULT and m % 8 == 0 and n % 8 == 0 and k % 8 == 0
-    return a.element_size() > 2 and (a.is_cuda or a.shape[0] * b.shape[1] >= _LARGE_RESULT)
+def _suits_cublas(a: Tensor, b: Tensor) -> bool:
+    """Whether cuBLAS runs a plain product of these factors at the hardware's limit, with its sums in fp32."""
+    if not a.is_cuda or a.element_size() > 2:
+        return a.is_cuda
+    lengths = (*a.shape, b.shape[1], max(a.stride()), max(b.stride()))
+    return a.shape[0] * b.shape[1] >= _LARGE_RESULT and all(length % 8 == 0 for length in lengths)
 
 
 class _Product(torch.autograd.Function):
