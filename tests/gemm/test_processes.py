@@ -1,0 +1,33 @@
+"""The lower instruction sets and the first call, each in a process of its own."""
+
+from pathlib import Path
+
+import pytest
+
+from ..harness import run_python, run_tests_with_capability
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_lower_instruction_set(capability):
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("product", "loss", "step")]
+    keywords = "sigmoid or infinities or 21-37-301 or logits or rounding"
+    assert " passed" in run_tests_with_capability(capability, files, keywords)
+
+
+@pytest.mark.gpu
+def test_first_call_is_captured(device):
+    script = """
+import torch
+from tests.gemm.cases import random_classifier
+
+classifier = random_classifier("cuda", torch.bfloat16, labels=5003)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    results = classifier.step(lr=0.25, seed=1)
+graph.replay()
+classifier.assert_right_step(results, lr=0.25)
+print(*results)
+"""
+    assert run_python("-c", script).split() == ["loss", "x", "weight", "bias"]
