@@ -51,7 +51,9 @@ class Classifier:
         """The loss and the gradients of `scale` times it. With "none", the rows are weighted by `row_grads`."""
         leaves = {name: getattr(self, name) for name in ("x", "weight", "bias") if getattr(self, name) is not None}
         leaves = {name: tensor.detach().requires_grad_(name not in frozen) for name, tensor in leaves.items()}
-        loss = function(leaves["x"], leaves["weight"], self.positives, leaves.get("bias"), reduction=reduction, **options)
+        loss = function(
+            leaves["x"], leaves["weight"], self.positives, leaves.get("bias"), reduction=reduction, **options
+        )
         wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
         weighted = loss * self.row_grads if reduction == "none" else loss
         grads = torch.autograd.grad(scale * weighted.sum(), list(wanted.values()))
