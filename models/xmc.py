@@ -194,7 +194,7 @@ class XmcHead(nn.Module):
         if len(self.labels) < self.num_labels:
             destination[prefix + "first_label"] = torch.tensor(self.labels.start)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes this rank's shard, or a whole classifier, which may be an nn.Linear."""
         first = int(state.pop(prefix + "first_label", self.labels.start))
         if first != self.labels.start:

@@ -142,7 +142,7 @@ class _Loss(torch.autograd.Function):
         labels, by_row, natively = ctx.options
         want_x, want_weight, _, want_bias = ctx.needs_input_grad[:4]
         factor, row_scale = _split(grad) if by_row else (grad, None)
-        backward = ops.bce_backward.default if natively else reference.bce_backward
+        backward: Any = ops.bce_backward.default if natively else reference.bce_backward
         grad_x, grad_weight, grad_bias = backward(
             x, weight, positives, bias, *labels, factor, row_scale, want_x, want_weight, want_bias
         )
