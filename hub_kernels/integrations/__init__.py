@@ -12,8 +12,9 @@ from torch import nn
 
 __all__ = ["disable", "enable"]
 
-_ADAPTERS = ("moe", "mra")
-_WITHOUT_ADAPTER = ("ssm", "rowwise", "gemm")
+_DEFAULT = ("moe", "mra")
+_ADAPTERS = (*_DEFAULT, "rowwise")
+_WITHOUT_ADAPTER = ("ssm", "gemm")
 
 
 def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:
@@ -22,7 +23,8 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
     Args:
         model: the one model to switch, whatever it used before. By default every model is switched, present and future,
             except where an implementation was asked for by name, as with `experts_implementation="eager"`.
-        kernels: the names of the kernels to use. By default, all that have an adapter.
+        kernels: the names of the kernels to use. By default, all but "rowwise", which swaps the `nn.LayerNorm`s of one
+            model.
     """
     _check_model(model)
     for name in _names(kernels):
@@ -50,7 +52,7 @@ def _check_model(model: object) -> None:
 
 def _names(kernels: str | Iterable[str] | None) -> list[str]:
     if kernels is None:
-        return list(_ADAPTERS)
+        return list(_DEFAULT)
     if not isinstance(kernels, Iterable):
         raise TypeError(f"expected kernels as a list of names, such as {list(_ADAPTERS)}, got {kernels!r}")
     names = [kernels] if isinstance(kernels, str) else list(kernels)

@@ -2,18 +2,23 @@
 
 from .moe import ClampedGate, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
+from .rowwise import layer_norm, matmul, relu, softmax
 from .ssm import MimoState, diagonal_scan, lti_scan, mimo_scan, mimo_state, mimo_step
 
 __all__ = [
     "ClampedGate",
     "MimoState",
     "diagonal_scan",
+    "layer_norm",
     "lti_scan",
+    "matmul",
     "mimo_scan",
     "mimo_state",
     "mimo_step",
     "moe_experts",
     "mra_attention",
     "mra_select_blocks",
+    "relu",
+    "softmax",
     "transpose_experts",
 ]

@@ -1,0 +1,54 @@
+// The PTX that these kernels need beyond common/cuda.
+#pragma once
+
+#include "common/cuda/memory.cuh"
+
+namespace hk::rowwise {
+
+// For a weight or bias, which L1 should keep while rows stream past.
+__device__ __forceinline__ uint4 load_reused(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::evict_last.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void store_once(void* address, const uint4& v) {
+  asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w));
+}
+
+__device__ __forceinline__ void copy_8_bytes_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(destination), "l"(source) : "memory");
+}
+
+// Makes a group of this thread's copies since the last call, even if there were none.
+__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wait_for_all_groups_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+
+// Lets the cluster's other blocks use the barriers that this thread has initialised, after the next cluster_sync.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Writes to a block of the cluster, and counts the 8 bytes at that block's barrier.
+__device__ __forceinline__ void send(uint32_t destination, float2 value, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(destination),
+               "f"(value.x), "f"(value.y), "r"(barrier)
+               : "memory");
+}
+
+#endif
+
+}  // namespace hk::rowwise
