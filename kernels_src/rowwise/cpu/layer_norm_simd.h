@@ -5,13 +5,14 @@
 // Deviations are taken from a first mean, and their own mean corrects it. So a large offset cancels before anything is
 // squared, and a constant row comes out as exactly zero.
 template <class T>
-HK_INLINE Moments moments_of(const Row& row, const T* x, float per_column, float eps) {
+HK_INLINE Moments moments_of(const Row& row, const T* x, const T* out, float per_column, float eps) {
   const auto add = [&](auto place, Floats* sums) HK_LAMBDA { sums[0] += place.within(place.read(x), 0); };
   const float center = row.sums<1>(add)[0] * per_column;
   const auto [deviations, squares] = row.sums<2>([&](auto place, Floats* sums) HK_LAMBDA {
     const Floats deviation = place.within(place.read(x) - center, 0);
     sums[0] += deviation;
     sums[1] = fma(deviation, deviation, sums[1]);
+    __builtin_prefetch(out + place.column);
   });
   const float shift = deviations * per_column, variance = squares * per_column - shift * shift;
   return {center + shift, 1 / std::sqrt((variance < 0 ? 0 : variance) + eps)};
@@ -24,11 +25,12 @@ void normalize_rows(Span span, const T* inputs, const float* weight, const float
   for (int64_t index = span.first; index < span.last; ++index) {
     const Row row(span, index);
     const T* x = inputs + row.start;
-    const Moments moments = moments_of(row, x, per_column, eps);
+    const Moments moments = moments_of(row, x, outputs + row.start, per_column, eps);
     if (saved) saved[index] = moments;
     row.for_each([&](auto place) HK_LAMBDA {
       const Floats normal = (place.read(x) - moments.mean) * moments.scale;
       place.write(outputs + row.start, fma(normal, load(weight + place.column), load(bias + place.column)));
+      row.prefetch_next(x, place.column);
     });
   }
 }
@@ -50,6 +52,7 @@ void differentiate_rows(Span span, const T* inputs, const float* weight, const M
       const Floats grad = term * load(weight + place.column);
       sums[0] += grad;
       sums[1] = fma(grad, normal, sums[1]);
+      __builtin_prefetch(grad_x + row.start + place.column);
       if (!part) return;
       float *weight_sum = part + place.column, *bias_sum = weight_sum + part_stride;
       store(weight_sum, fma(term, normal, load(weight_sum)));
@@ -59,6 +62,8 @@ void differentiate_rows(Span span, const T* inputs, const float* weight, const M
     row.for_each([&](auto place) HK_LAMBDA {
       const Floats grad = place.read(given) * load(weight + place.column);
       place.write(grad_x + row.start, moments.scale * fma(normal_at(place), splat(-slope), grad - mean));
+      row.prefetch_next(x, place.column);
+      row.prefetch_next(given, place.column);
     });
   }
 }

@@ -1,7 +1,29 @@
 // Loops over a row, for SIMD sources, which include this.
 
-#include "common/cpu/float16.h"
 #include "common/cpu/vector_math.h"
+
+#if HK_SIMD_BITS == 256
+
+// Every CPU with AVX2 has the F16C conversions, though the compiler's target leaves them out.
+struct Float16 {
+  uint16_t bits;
+};
+
+HK_INLINE Floats load(const Float16* from) {
+  Floats value;
+  asm("vcvtph2ps %1, %0" : "=x"(value) : "x"(load_bits<Halves>(from)));
+  return value;
+}
+
+HK_INLINE void store(Float16* to, Floats value) {
+  Halves halves;
+  asm("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(value));
+  store_bits(to, halves);
+}
+
+#else
+#include "common/cpu/float16.h"
+#endif
 
 #define HK_LAMBDA __attribute__((always_inline))
 
@@ -62,6 +84,12 @@ class Row {
     walk(0, width_, [&](auto place, int) HK_LAMBDA { body(place); });
   }
 
+  // While a pass computes on cached data, memory can bring the next row. Within a very wide row, it looks less far.
+  template <class T>
+  HK_INLINE void prefetch_next(const T* row, int64_t column) const {
+    __builtin_prefetch(row + std::min(width_, kFarthest) + column);
+  }
+
   // The largest of value(place), and of the lowest float. NaN is passed over.
   template <class Value>
   HK_INLINE float max(Value value) const {
@@ -103,6 +131,8 @@ class Row {
     _Pragma("GCC unroll 1") for (; column + kLanes <= end; column += kLanes) body(Whole{column}, 0);
     if (column < end) body(Rest{column, end - column, to_end_ - column}, 1);
   }
+
+  static constexpr int64_t kFarthest = 1 << 15;
 
   const int64_t width_, to_end_;
 };

@@ -14,6 +14,8 @@ void softmax_rows(Span span, const T* inputs, float* weights, T* outputs) {
       const Floats weight = place.within(exp_of_negative(place.within(place.read(x) - peak, 0)), 0);
       store(weights + place.column, weight);
       sums[0] += weight;
+      row.prefetch_next(x, place.column);
+      __builtin_prefetch(outputs + row.start + place.column);
     });
     const float scale = 1 / total;
     row.for_each([&](auto place) HK_LAMBDA { place.write(outputs + row.start, load(weights + place.column) * scale); });
@@ -28,9 +30,12 @@ void softmax_backward_rows(Span span, const T* grad_out, const T* out, T* grad_x
     const T *grad = grad_out + row.start, *weight = out + row.start;
     const float mean = row.sums<1>([&](auto place, Floats* sums) HK_LAMBDA {
       sums[0] += place.within(place.read(grad) * place.read(weight), 0);
+      __builtin_prefetch(grad_x + row.start + place.column);
     })[0];
     row.for_each([&](auto place) HK_LAMBDA {
       place.write(grad_x + row.start, place.read(weight) * (place.read(grad) - mean));
+      row.prefetch_next(grad, place.column);
+      row.prefetch_next(weight, place.column);
     });
   }
 }

@@ -7,6 +7,10 @@ from . import native, reference
 from ._ops import ops
 from .autograd import LayerNorm, Relu, Softmax
 
+# In fp32 on the CPU, torch's ReLU is as fast as a copy and cheaper to call. Ours gains from 32 MiB on, where malloc
+# maps new memory for each result and we ask for huge pages.
+_LEAST_CPU_RELU = 2**23
+
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis, with the biased variance."""
@@ -53,6 +57,8 @@ def relu(x: Tensor) -> Tensor:
     _check_tensor("x", x)
     if not native.takes("relu", x):
         return reference.relu(x)
+    if x.is_cpu and x.dtype == torch.float32 and x.numel() < _LEAST_CPU_RELU:
+        return torch.relu(x.contiguous())
     run = Relu.apply if x.requires_grad and torch.is_grad_enabled() else ops.relu.default
     return run(x)
 

@@ -1,0 +1,27 @@
+"""Every test runs on the native `rowwise` build of its device."""
+
+import pytest
+import torch
+
+import hub_kernels
+
+from ..harness import fallbacks, native_device, one_thread, parametrize_devices  # noqa: F401 (two are fixtures)
+
+DTYPES = dict.fromkeys(("cpu", "cuda"), (torch.float32, torch.bfloat16, torch.float16))
+REFERENCES = [f"reference.{op}{part}" for op in ("layer_norm", "softmax", "relu") for part in ("", "_backward")]
+
+
+def pytest_generate_tests(metafunc):
+    parametrize_devices(metafunc, DTYPES)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Small fp32 ReLUs on the CPU, which are left to torch otherwise, run natively too."""
+    monkeypatch.setattr(hub_kernels.get_kernel("rowwise", device=request.param).functional, "_LEAST_CPU_RELU", 0)
+    return native_device("rowwise", request, REFERENCES)
+
+
+@pytest.fixture
+def kernel(device):
+    return hub_kernels.get_kernel("rowwise", device=device)
