@@ -60,7 +60,9 @@ def main() -> None:
     os.environ["HUB_KERNELS_STRICT"] = "1"
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
-    print(f"{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}, {options.threads} threads")
+    print(
+        f"{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}, {options.threads} threads"
+    )
     print(f"{'':20}", *(f"{name + passes:22}" for name in PAIRS for passes in ("", ", both passes")), sep=" | ")
     for shape in options.shapes:
         rows, width = map(int, shape.split("x"))

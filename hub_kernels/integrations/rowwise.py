@@ -26,9 +26,9 @@ class LayerNorm(nn.LayerNorm):
         if not (self._swapped and isinstance(input, Tensor) and _ends_with(input, self.normalized_shape)):
             return super().forward(input)  # for nested tensors and torch.fx, and to explain a wrong shape
         if axes == 1:
-            return layer_norm(input, self.weight, self.bias, self.eps)
+            return layer_norm(input, self.weight, self.bias, float(self.eps))
         weight, bias = (None if one is None else one.flatten() for one in (self.weight, self.bias))
-        return layer_norm(input.flatten(-axes), weight, bias, self.eps).unflatten(-1, self.normalized_shape)
+        return layer_norm(input.flatten(-axes), weight, bias, float(self.eps)).unflatten(-1, self.normalized_shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled model must load where this package is absent, so it comes back with torch's class.

@@ -69,8 +69,23 @@ def test_other_kinds_of_tensor_run_in_plain_pytorch(device, fallbacks):
     assert len(fallbacks) == 3
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("op", OPS)
+def test_a_build_that_is_only_the_reference(device, kernel, fallbacks, monkeypatch, op):
+    monkeypatch.setattr(kernel.native, "DEVICE_TYPE", None)
+    monkeypatch.setattr(kernel.functional, "ops", None)
+    monkeypatch.setattr(kernel.autograd, "ops", None)
+    case = random_case(op, device, torch.float32, 5, 37)
+    assert_matches(case, case.results())
+    assert fallbacks == []
+
+
 def test_small_fp32_relu_on_the_cpu_is_torchs():
     hub_kernels.get_kernel("rowwise", device="cpu")
-    for count, dtype, stock in ((2**23 - 1, torch.float32, True), (2**23, torch.float32, False), (9, torch.half, False)):
+    for count, dtype, stock in (
+        (2**23 - 1, torch.float32, True),
+        (2**23, torch.float32, False),
+        (9, torch.half, False),
+    ):
         out = ops.relu(torch.ones(count, dtype=dtype, requires_grad=True))
         assert out.grad_fn.name() == ("ReluBackward0" if stock else "ReluBackward")

@@ -31,6 +31,15 @@ def test_compile_with_changing_lengths(device):
         assert_same_bits(got, {"inference": case(chain), **case.results(chain)})
 
 
+def test_compile_with_one_tensor_as_weight_and_bias(device):
+    def tied(x, weight):
+        return ops.layer_norm(x, weight, weight)
+
+    case = random_case("layer_norm", device, torch.float32, 3, 8)
+    del case.inputs["bias"]
+    assert_same_bits(case.results(torch.compile(tied, fullgraph=True, backend="eager")), case.results(tied))
+
+
 @pytest.mark.slow
 @pytest.mark.gpu  # on the CPU, Inductor first spends 20 s probing the C++ compiler
 def test_inductor(device):

@@ -8,19 +8,27 @@ import torch.nn.functional as F
 
 from hub_kernels import ops
 
-from .cases import PLAIN, assert_close, assert_matches, random_case
+from .cases import OPS, PLAIN, assert_close, assert_matches, random_case
 
-WIDTHS = (5, 64, 203, 70_001)
+WIDTHS = (5, 64, 203)
+TWO_BATCHES = {"cpu": 9001, "cuda": 70_001}  # a width that is summed in more than one part
 
 
 def torch_layer_norm(x, weight, bias):
     return F.layer_norm(x, x.shape[-1:], weight, bias)
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_ordinary_values(device, dtype, op):
+    for width in (*WIDTHS, TWO_BATCHES[device]):
+        case = random_case(op, device, dtype, 3, width)
+        assert_matches(case, case.results())
+
+
 @pytest.mark.parametrize("op", ["layer_norm", "softmax"])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_special_value_spoils_what_it_does_in_torch(device, dtype, op, value):
-    for width in WIDTHS:
+    for width in (*WIDTHS, TWO_BATCHES[device]):
         case = random_case(op, device, dtype, 7, width)
         x = case.inputs["x"]
         x[1, 0] = x[3, -1] = x[4, width // 2] = x[5] = value
@@ -46,8 +54,8 @@ def test_an_infinite_gradient_stays_in_its_row_and_column(device, dtype, op):
 
 
 def test_relu_of_every_kind_of_value(device, dtype):
-    x = torch.arange(-(2**15), 2**15, device=device, dtype=torch.int16).view(torch.float16 if dtype.itemsize == 4 else dtype)
-    x = x.to(dtype).requires_grad_()
+    bits = torch.arange(-(2**15), 2**15, device=device).short()
+    x = bits.view(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype).requires_grad_()
     grad_out = torch.tensor([1.5, math.nan, math.inf], device=device, dtype=dtype).repeat(2**15)[: len(x)]
     got, expected = ([out, *torch.autograd.grad(out, x, grad_out)] for out in (ops.relu(x), torch.relu(x)))
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
@@ -55,7 +63,7 @@ def test_relu_of_every_kind_of_value(device, dtype):
 
 def test_softmax_with_masks_and_huge_logits(device, dtype):
     info = torch.finfo(dtype)
-    for width in WIDTHS:
+    for width in (*WIDTHS, TWO_BATCHES[device]):
         case = random_case("softmax", device, dtype, 7, width)
         x = case.inputs["x"]
         x[0, :-1] = x[1, 1:] = -math.inf
@@ -70,14 +78,14 @@ def test_softmax_with_masks_and_huge_logits(device, dtype):
 
 
 def test_layer_norm_of_constant_rows_is_the_bias(device, dtype):
-    for width in WIDTHS:
+    for width in (*WIDTHS, TWO_BATCHES[device]):
         case = random_case("layer_norm", device, dtype, 4, width)
         case.inputs["x"][:] = torch.tensor([[0], [0.1], [-1234.567], [60_000]])
         assert torch.equal(case(), case.inputs["bias"].expand(4, width))
 
 
 def test_layer_norm_with_an_offset_or_an_outlier(device):
-    for width in WIDTHS[1:]:
+    for width in (*WIDTHS[1:], TWO_BATCHES[device]):
         case = random_case("layer_norm", device, torch.float32, 3, width)
         case.inputs["x"][0, 0] = case.inputs["x"][1, -1] = 1e4
         assert_matches(case, case.results())

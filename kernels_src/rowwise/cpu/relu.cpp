@@ -10,8 +10,11 @@ void keep_positive(Context&, const Rows& rows, const void* gate, const void* val
   const Rows elements{rows.dtype, rows.count * rows.width, 1};
   const int threads = threads_for(elements);
   for_each_span(elements, result, threads, threads, [&](Span span, int64_t, int) {
-    const auto run = [&](auto minus_infinity) { HK_SIMD_CALL(keep_positive(span, minus_infinity, gate, values, result)); };
-    rows.dtype == Dtype::kFloat32 ? run(int32_t(0xff800000)) : run(int16_t(rows.dtype == Dtype::kBFloat16 ? 0xff80 : 0xfc00));
+    const auto run = [&](auto minus_infinity) {
+      HK_SIMD_CALL(keep_positive(span, minus_infinity, gate, values, result));
+    };
+    rows.dtype == Dtype::kFloat32 ? run(int32_t(0xff800000))
+                                  : run(int16_t(rows.dtype == Dtype::kBFloat16 ? 0xff80 : 0xfc00));
   });
 }
 

@@ -128,7 +128,8 @@ class Row {
       HK_UNROLL
       for (int chain = 0; chain < kChains; ++chain) body(Whole{column + chain * kLanes}, chain);
     }
-    _Pragma("GCC unroll 1") for (; column + kLanes <= end; column += kLanes) body(Whole{column}, 0);
+#pragma GCC unroll 1
+    for (; column + kLanes <= end; column += kLanes) body(Whole{column}, 0);
     if (column < end) body(Rest{column, end - column, to_end_ - column}, 1);
   }
 

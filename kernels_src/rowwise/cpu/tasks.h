@@ -17,7 +17,9 @@ struct Span {
   int64_t first, last, width;
 };
 
-inline int threads_for(const Rows& rows) { return std::min<int64_t>(cpu::threads_for(rows.count * rows.width), rows.count); }
+inline int threads_for(const Rows& rows) {
+  return std::min<int64_t>(cpu::threads_for(rows.count * rows.width), rows.count);
+}
 
 // Calls body(span, task, thread) for `tasks` even spans, none of them empty. The result is about to be written in full.
 template <class Body>

@@ -44,9 +44,10 @@ __device__ __forceinline__ void publish_barriers() {
 
 // Writes to a block of the cluster, and counts the 8 bytes at that block's barrier.
 __device__ __forceinline__ void send(uint32_t destination, float2 value, uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(destination),
-               "f"(value.x), "f"(value.y), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(destination),
+      "f"(value.x), "f"(value.y), "r"(barrier)
+      : "memory");
 }
 
 #endif

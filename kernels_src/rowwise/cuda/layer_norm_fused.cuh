@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   int64_t row = part * plan.teams.count + team.index;
   unrolled<kStages>([&](int stage) { fetch(ring.stages[stage], row + stage * step); });
   Vector<T> weight[kPacks];
-  for_each_pack(0, [&](int k, int64_t offset) { weight[k] = Vector<T>::once(static_cast<const T*>(norm.weight) + offset); });
+  for_each_pack(
+      0, [&](int k, int64_t offset) { weight[k] = Vector<T>::once(static_cast<const T*>(norm.weight) + offset); });
   const float per_column = __fdividef(1, width);
   float column_sums[2][kPacks][kSize] = {};  // for the weight and for the bias
 
@@ -139,13 +140,14 @@ Grid grid_of(const Plan& plan) {
 
 // How many clusters run at once. It depends on how the GPU's multiprocessors are grouped.
 template <class T>
-int resident_clusters(const Grid& grid) {
+int resident_clusters(const Launcher& launch, const Grid& grid) {
   check_cuda(cudaFuncSetAttribute(kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
              "reserving shared memory");
   cudaLaunchAttribute cluster = {};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), nullptr, &cluster, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
+                                  launch.stream,     &cluster,           1};
   int count;
   check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel<T>, &config), "sizing a launch");
   return count;
@@ -158,7 +160,7 @@ std::optional<Plan> plan_for(const Launcher& launch, const Rows& rows) {
   const int strips = std::bit_ceil(unsigned(ceil_div(rows.width, kStripWidth)));
   const int threads = team_size(ceil_div(rows.width / Vector<T>::kSize, strips), Ring<T>::kPacks);
   Plan plan{Teams(threads, strips > 1 ? 1 : kThreads / threads), strips, launch.multiprocessors};
-  if (strips > 1) plan.parts = resident_clusters<T>(grid_of<T>(plan));
+  if (strips > 1) plan.parts = resident_clusters<T>(launch, grid_of<T>(plan));
   plan.parts = std::min<int64_t>(plan.parts, ceil_div(rows.count, plan.teams.count));
   return plan.parts > 0 ? std::optional(plan) : std::nullopt;
 }

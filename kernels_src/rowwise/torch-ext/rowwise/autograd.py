@@ -14,7 +14,9 @@ from .fallback import report_fallback
 
 
 def _is_recorded(op: str) -> bool:
-    return torch.is_grad_enabled() and report_fallback(f"{op}'s backward pass", "the kernels have no second derivatives")
+    return torch.is_grad_enabled() and report_fallback(
+        f"{op}'s backward pass", "the kernels have no second derivatives"
+    )
 
 
 class LayerNorm(torch.autograd.Function):

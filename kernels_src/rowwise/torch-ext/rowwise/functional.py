@@ -31,7 +31,7 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
         if wide != torch.float64 and torch.float64 in (weight.dtype, getattr(bias, "dtype", None)):
             raise TypeError(f"expected weight and bias of at most 32 bits for x in {x.dtype}, got float64; cast them")
         weight, bias = weight.to(wide), None if bias is None else bias.to(wide)
-        return _layer_norm(x if x.is_cpu else x.to(wide), weight, bias, eps).to(dtype)
+        return _layer_norm(x if x.device.type == "cpu" else x.to(wide), weight, bias, eps).to(dtype)
     return _layer_norm(x if x.dtype == dtype else x.to(dtype), weight, bias, eps)
 
 
@@ -40,6 +40,8 @@ def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
         return reference.layer_norm(x, weight, bias, eps)
     trained = (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
     run = LayerNorm.apply if (trained or x.requires_grad) and torch.is_grad_enabled() else ops.layer_norm.default
+    if bias is not None and bias is weight:
+        bias = bias.view_as(bias)  # Dynamo refuses a node that gets one tensor twice
     return run(x, weight, bias, eps)
 
 
@@ -57,7 +59,7 @@ def relu(x: Tensor) -> Tensor:
     _check_tensor("x", x)
     if not native.takes("relu", x):
         return reference.relu(x)
-    if x.is_cpu and x.dtype == torch.float32 and x.numel() < _LEAST_CPU_RELU:
+    if not x.is_cuda and x.dtype == torch.float32 and x.numel() < _LEAST_CPU_RELU:
         return torch.relu(x.contiguous())
     run = Relu.apply if x.requires_grad and torch.is_grad_enabled() else ops.relu.default
     return run(x)

@@ -20,7 +20,7 @@ def takes(op: str, x: Tensor) -> bool:
     """Whether the call can run natively. A native build that can't run it reports why, unless there is no work."""
     if DEVICE_TYPE is None:
         return False
-    if not (x.is_cuda if DEVICE_TYPE == "cuda" else x.is_cpu):
+    if not (x.is_cuda if DEVICE_TYPE == "cuda" else x.device.type == "cpu"):
         reason = f"this build is for {DEVICE_TYPE} tensors, got {x.device.type}; load the kernel for that device"
     elif x.dtype not in DTYPES:
         reason = f"the kernels take float32, bfloat16 and float16, got {x.dtype}; cast the input"

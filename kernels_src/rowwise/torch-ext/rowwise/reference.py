@@ -22,7 +22,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a, b)
 
 
-def layer_norm_backward(grad_out: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def layer_norm_backward(
+    grad_out: Tensor, x: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, the weight and the bias, in fp32."""
     grad_out, x = grad_out.float(), x.float()
     variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
