@@ -14,7 +14,6 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from moe_cpu import cpu_name
 from torch import Tensor
 
 from hub_kernels import ops
@@ -56,6 +55,8 @@ def compare(sides: list[Op], inputs: list[Tensor], grad_out: Tensor | None, seco
 
 
 def main() -> None:
+    from moe_cpu import cpu_name  # it imports transformers, which the GPU benchmark can do without
+
     options = parse_arguments()
     os.environ["HUB_KERNELS_STRICT"] = "1"
     torch.manual_seed(0)
