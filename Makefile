@@ -17,12 +17,13 @@ test: $(READY)
 
 # What talks to transformers or the Hub, on the oldest supported versions of both.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/integrations tests/hub/test_hub.py tests/hub/test_publish.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/integrations tests/hub/test_hub.py tests/hub/test_publish.py \
+		tests/models/ssm/test_mamba3_generation.py tests/models/ssm/test_mamba3_checkpoints.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy hub_kernels
+	$(BIN)/mypy hub_kernels models
 	for package in $(KERNEL_PACKAGES); do $(BIN)/mypy $$package || exit; done
 
 # Compiles every kernel for the release archs. It needs no GPU.

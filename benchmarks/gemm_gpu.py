@@ -12,12 +12,12 @@ from functools import partial
 
 import torch
 from gpu_timing import Call, cold_ms, graph_ms, in_turns, peak_mib, row
-from hub_kernels.models.xmc import XmcHead
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import hub_kernels
 from hub_kernels import ops
+from hub_kernels.models.xmc import XmcHead
 
 ROWS, WIDTH, POSITIVES = 256, 768, 32
 ALIGNED, ODD, MOST = 670_096, 670_091, 2_812_288

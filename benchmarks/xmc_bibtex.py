@@ -15,9 +15,10 @@ import sys
 from pathlib import Path
 
 import torch
-from hub_kernels.models.xmc import XmcHead
 from torch import Tensor
 from torch.nn.functional import normalize
+
+from hub_kernels.models.xmc import XmcHead
 
 FEATURES, LABELS = 1836, 159
 EPOCHS, BATCH = 30, 128

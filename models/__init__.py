@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         Mamba3Model,
     )
     from .s5 import S5Layer
+    from .xmc import XmcHead
 
 __all__ = [
     "LtiSSM",
@@ -29,6 +30,7 @@ __all__ = [
     "Mamba3Mixer",
     "Mamba3Model",
     "S5Layer",
+    "XmcHead",
 ]
 
 # Each public name, and its module.
@@ -42,6 +44,7 @@ _HOMES = {
     "Mamba3Mixer": "mamba3",
     "Mamba3Model": "mamba3",
     "S5Layer": "s5",
+    "XmcHead": "xmc",
 }
 
 

@@ -6,9 +6,10 @@ import re
 
 import pytest
 import torch
-from hub_kernels.models.xmc import XmcHead
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+
+from hub_kernels.models.xmc import XmcHead
 
 from ..gemm.cases import integers, random_classifier
 from ..gemm.conftest import device, pytest_generate_tests  # noqa: F401 (pytest finds both by name)

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from hub_kernels.models.xmc import XmcHead
 
 import hub_kernels
+from hub_kernels.models.xmc import XmcHead
 
 from ..gemm.cases import exact_classifier, random_classifier
 from ..harness import assert_same_bits, run_python
