@@ -74,6 +74,23 @@ __device__ __forceinline__ Number warp_sum(Number value) {
   return value;
 }
 
+// Sums each of kCount terms over kCount lanes that are kStep apart. The nth of those lanes gets the nth sum.
+template <int kStep, int kCount>
+__device__ __forceinline__ float scattered_sum(float (&terms)[kCount]) {
+  // Each exchange halves the terms that a lane is left with.
+#pragma unroll
+  for (int count = kCount / 2; count > 0; count /= 2) {
+    const bool upper = threadIdx.x & kStep * count;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= count) break;
+      const float kept = upper ? terms[i + count] : terms[i], given = upper ? terms[i] : terms[i + count];
+      terms[i] = kept + __shfl_xor_sync(kAllLanes, given, kStep * count);
+    }
+  }
+  return terms[0];
+}
+
 // The sum over this lane and the lower ones.
 template <class Number>
 __device__ __forceinline__ Number warp_prefix_sum(Number value) {
@@ -111,11 +128,18 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-// One special-function instruction, where exp and a division take two. Its error is below 16-bit rounding.
-__device__ __forceinline__ float fast_sigmoid(float x) {
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
-  return fmaf(0.5f, tanh, 0.5f);
+// Likewise.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
+
+// One special-function instruction, where exp and a division take two. Its error is below 16-bit rounding.
+__device__ __forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float fast_sigmoid(float x) { return fmaf(0.5f, fast_tanh(0.5f * x), 0.5f); }
 
 }  // namespace hk

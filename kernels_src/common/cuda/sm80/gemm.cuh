@@ -74,6 +74,8 @@ class GemmTile {
     __syncthreads();
   }
 
+  __device__ __forceinline__ float sum_at(int row, int col) const { return *sum_address(row, col); }
+
   // Eight sums, from a column that is a multiple of 8.
   __device__ __forceinline__ Floats sums_at(int row, int col) const {
     const float4 low = *reinterpret_cast<const float4*>(sum_address(row, col));

@@ -1,11 +1,12 @@
 // A persistent, warp-specialised GEMM kernel. The problem is a struct with these members:
 //
 //   Tile, kMaxWidth                a 16-byte record with valid(), and the most rows of `b` in a tile
-//   cluster, tile_counter          1 or 2 blocks a cluster; an int in global memory that starts at zero
+//   cluster, tile_counter          1 or 2 blocks a cluster; an int in global memory that starts at zero, or nullptr
 //   tile_order()                   a function (index, rank in the cluster) -> Tile
 //   gathers()                      whether `b` comes from gather() instead of load()
 //   steps(tile), result_stages()   how many stages a tile takes for operands and for results
 //   load(Loader&, tile, step), gather(Gatherer&, tile), consume(Consumer&, tile), store(Storer&, tile)
+//   load_results(Loader&, tile, i) optional: takes the ith result stage, and may fill it with what is there now
 #pragma once
 
 #include "common/cuda/sm90/pipeline.cuh"
@@ -54,7 +55,13 @@ __device__ __forceinline__ void load_tiles(RingFor<Problem>& ring, const Problem
       problem.load(loader, tile, step);
       loader.finish_step();
     }
-    for (int i = 0; i < problem.result_stages(); ++i) loader.leave_for_results();
+    for (int i = 0; i < problem.result_stages(); ++i) {
+      if constexpr (requires { &Problem::load_results; }) {
+        problem.load_results(loader, tile, i);
+      } else {
+        loader.leave_for_results();
+      }
+    }
   }
 }
 

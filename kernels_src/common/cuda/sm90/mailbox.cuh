@@ -51,9 +51,11 @@ class TileMailbox {
 
 // The scheduler's warp, in the first block of a cluster. Tiles are claimed in order as clusters become free, so those
 // that share operands run at the same time and meet in L2. The whole warp calls locate(index, rank) with growing
-// indices; a tile that is not valid() ends the kernel. *claimed starts at zero.
-template <class Tile, class Locate>
-__device__ __forceinline__ void schedule_tiles(TileMailbox<Tile>& mailbox, int* claimed, int cluster, Locate locate) {
+// indices; a tile that is not valid() ends the kernel. *claimed starts at zero. With nullptr in its place,
+// which saves clearing it, the clusters take turns.
+template <class Tile, class Counter, class Locate>
+__device__ __forceinline__ void schedule_tiles(TileMailbox<Tile>& mailbox, Counter claimed, int cluster,
+                                               Locate locate) {
   const int lane = threadIdx.x % kWarpSize;
   int index = blockIdx.x / cluster;
   for (int round = 0;; ++round) {
@@ -61,8 +63,12 @@ __device__ __forceinline__ void schedule_tiles(TileMailbox<Tile>& mailbox, int* 
     if (lane < cluster) mailbox.post(tile, lane);
     if (!tile.valid()) return;
     mailbox.wait_until_free(round + 1);
-    if (lane == 0) index = gridDim.x / cluster + atomicAdd(claimed, 1);
-    index = __shfl_sync(kAllLanes, index, 0);
+    if constexpr (std::is_null_pointer_v<Counter>) {
+      index += gridDim.x / cluster;
+    } else {
+      if (lane == 0) index = gridDim.x / cluster + atomicAdd(claimed, 1);
+      index = __shfl_sync(kAllLanes, index, 0);
+    }
   }
 }
 

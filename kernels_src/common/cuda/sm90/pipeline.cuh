@@ -109,6 +109,18 @@ class Loader : public Role<Ring> {
     this->loaded().arrive_expecting(0);
     this->advance();
   }
+
+  // The same, with each consumer's first blocks loaded from corner(consumer, block). They must fit in the stage.
+  template <class Locate>
+  __device__ __forceinline__ void fill_results(const CUtensorMap& map, int blocks, Locate corner) {
+    this->wait_until_free();
+    this->loaded().arrive_expecting(kConsumers * blocks * kBlockBytes);
+    for (int i = 0; i < kConsumers * blocks; ++i) {
+      const int consumer = i / blocks, block = i % blocks;
+      load_box(this->results(consumer).in_stage + block * kBlockBytes, map, corner(consumer, block), this->loaded());
+    }
+    this->advance();
+  }
 };
 
 // A warpgroup. It fills `b` with copy_async, for rows that TMA can't find.

@@ -52,6 +52,19 @@ __device__ __forceinline__ void store_matrices(uint32_t address, const float* su
   }
 }
 
+// A warpgroup writes 64 x 64 sums, those from sums[0] on, to a block.
+template <class T, bool kTransposed>
+__device__ __forceinline__ void store_block(uint32_t block, const float* sums) {
+  const int warp = threadIdx.x % (4 * kWarpSize) / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int lower = lane / 8 % 2, right = lane / 16;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t offset = kTransposed ? swizzled(8 * right + lane % 8, 2 * warp + lower) + 16 * i * kSwizzleBytes
+                                        : swizzled(16 * warp + 8 * lower + lane % 8, 2 * i + right);
+    store_matrices<T, kTransposed>(block + offset, sums + 8 * i);
+  }
+}
+
 // The instruction names each of its N / 2 registers, and the text of an asm statement must be a literal.
 // clang-format off
 #define HK_TEXT_16 "%0, %1, %2, %3, %4, %5, %6, %7"

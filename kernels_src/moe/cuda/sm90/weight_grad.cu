@@ -101,21 +101,9 @@ struct OuterProducts {
     if (slices > 0) consumer.template multiply_slices<T, kMaxWidth, Major::kWidth, Major::kWidth>(sums, slices);
     consumer.put_results(true, [&](const Results& results) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) put_block(results.at(i * kBlockBytes), sums[i / 2] + i % 2 * 32);
+      for (int i = 0; i < 4; ++i)
+        store_block<T, kTokenSideFirst>(results.at(i * kBlockBytes), sums[i / 2] + i % 2 * 32);
     });
-  }
-
-  // Writes 64 x 64 sums, those from sums[0] on.
-  static __device__ __forceinline__ void put_block(uint32_t block, const float* sums) {
-    const int warp = threadIdx.x % kWarpgroupSize / kWarpSize, lane = threadIdx.x % kWarpSize;
-    const int lower = lane / 8 % 2, right = lane / 16;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t offset = kTokenSideFirst
-                                  ? swizzled(8 * right + lane % 8, 2 * warp + lower) + 16 * i * kSwizzleBytes
-                                  : swizzled(16 * warp + 8 * lower + lane % 8, 2 * i + right);
-      store_matrices<T, kTokenSideFirst>(block + offset, sums + 8 * i);
-    }
   }
 
   __device__ __forceinline__ void store(Storer<GradRing>& storer, const Tile& tile) const {

@@ -1,0 +1,93 @@
+// What the two tiers implement. The sm90a build has both, since its own takes only operands that TMA can address.
+#pragma once
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/memory.cuh"
+#include "gemm.h"
+
+namespace hk::gemm {
+
+// One side of a product, [size, depth], as it lies in memory.
+struct Factor {
+  const void* data;
+  int lines, length;
+  int64_t stride;
+  Major major;
+
+  explicit Factor(const Matrix& matrix)
+      : data(matrix.data),
+        lines(matrix.row_major() ? matrix.rows : matrix.cols),
+        length(matrix.row_major() ? matrix.cols : matrix.rows),
+        stride(lines == 1           ? round_up(length, 8)
+               : matrix.row_major() ? matrix.row_stride
+                                    : matrix.col_stride),
+        major(matrix.row_major() ? Major::kDepth : Major::kWidth) {}
+
+  HK_HOST_DEVICE bool aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride % 8 == 0; }
+};
+
+// out = epilogue(a @ b.T). Several splits take turns along the depth, and `out` then has each one's rows in turn.
+struct Product {
+  Factor a, b;
+  int rows, cols, steps;  // the last counts kStepDepth at a time
+  int splits;
+  Dtype dtype;
+  Matrix out;
+  Epilogue epilogue;
+};
+
+// Calls function<kMajorA, kMajorB>() for the factors' layouts.
+template <class Function>
+__device__ __forceinline__ void with_majors(const Product& product, Function function) {
+  constexpr Major kDepth = Major::kDepth, kWidth = Major::kWidth;
+  switch (2 * int(product.a.major) + int(product.b.major)) {
+    case 0: return function.template operator()<kDepth, kDepth>();
+    case 1: return function.template operator()<kDepth, kWidth>();
+    case 2: return function.template operator()<kWidth, kDepth>();
+    default: return function.template operator()<kWidth, kWidth>();
+  }
+}
+
+struct TilePlace {
+  int row, col;
+};
+
+// Tiles go down a band of rows and then across, so that those that run together share both factors in L2.
+__device__ __forceinline__ TilePlace place_of(int index, int row_tiles, int col_tiles) {
+  constexpr int kBand = 8;
+  const int first = index / (kBand * col_tiles) * kBand, height = min(kBand, row_tiles - first);
+  index -= first * col_tiles;
+  return {first + index % height, index / height};
+}
+
+// A tile of `negatives` has this many labels.
+constexpr int kTileLabels = 128;
+
+struct Negatives {
+  Factor x, weight;
+  Vector bias;
+  Terms terms;  // its loss is [tiles, rows] here, and is overwritten
+};
+
+// How many results a thread block, or a cluster of them, makes at once, and how many of those fill the GPU.
+struct Tiling {
+  int rows, cols, at_once;
+};
+
+namespace sm80 {
+Tiling tiling(const Launcher& launch);
+void product(const Launcher& launch, const Product& product);
+void negatives(const Launcher& launch, const Negatives& negatives, Dtype dtype);
+}  // namespace sm80
+
+namespace sm90 {
+Tiling tiling(const Launcher& launch, int64_t cols);
+void product(const Launcher& launch, const Product& product);
+void negatives(const Launcher& launch, const Negatives& negatives, Dtype dtype);
+}  // namespace sm90
+
+inline bool suits_sm90(const Launcher& launch, const Factor& a, const Factor& b) {
+  return launch.sm90a && a.aligned() && b.aligned();
+}
+
+}  // namespace hk::gemm
