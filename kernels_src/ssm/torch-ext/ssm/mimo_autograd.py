@@ -76,8 +76,8 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         grad_y, grad_last, grad_phase = (*incoming, None, None)[:3]
         *tensors, restarts, phases, checkpoints, last = ctx.saved_tensors
-        tensors += [None, None, restarts]  # of the start and the first U, only their presence matters
-        terms = Recurrence(*tensors)
+        fields: list[Any] = [*tensors, None, None, restarts]  # of the start and the first U, only the presence matters
+        terms = Recurrence(*fields)
         split, norm_width, has_start, has_first = ctx.options
         if grad_y is None:
             grad_y = terms.x.new_zeros(terms.x.shape[-1]).expand(terms.x.shape)
