@@ -24,6 +24,7 @@ constexpr float kNormEpsilon = 1e-5f;
 
 // What the CUDA scan takes, in bf16 or fp16: width and angles in multiples of 8, and states in multiples of 16.
 constexpr int kCudaMaxWidth = 64, kCudaMaxStates = 128;
+constexpr int kCudaMaxStepSize = 256;  // of the width and of the states, in a step
 
 enum class Pairing {
   kSplit,     // angle j turns columns j and j + states / 2
@@ -35,6 +36,8 @@ struct Sizes {
   int64_t width, states;  // U is [width, states]
   int64_t angles;         // at most states / 2; 0 without rotation
 };
+
+constexpr int64_t kMaxStrideBytes = UINT32_MAX;  // of a View, and from one token's Rows to the next
 
 // Any view of up to four axes, in any of the three dtypes. Strides count elements. Null data means absent.
 struct View {
@@ -117,7 +120,7 @@ void scan_backward(Context& context, const Scan& scan, const float* checkpoints,
                    const float* grad_last, const ScanGrads& grads);
 
 // One token, by the recurrence with two terms. Sizes::length is 1, and there is no limit on the others but the rank's
-// and, on CUDA, that width and states are each at most 256.
+// and, on CUDA, that width and states are each at most kCudaMaxStepSize.
 struct Step {
   Sizes sizes;
   Pairing pairing;

@@ -22,6 +22,12 @@ __device__ __forceinline__ void store_vector(void* address, const uint4& vector)
   *static_cast<uint4*>(address) = vector;
 }
 
+// To global memory. Around a plain store the compiler would branch, and then can't overlap the work before several.
+__device__ __forceinline__ void store_if(bool wanted, uint32_t* address, uint32_t value) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global.b32 [%0], %1; }" ::"l"(address),
+               "r"(value), "r"(int(wanted)));
+}
+
 // base + row * row_bytes in one instruction. Left to itself, the compiler hoists the product out of loops, which
 // costs two registers a row.
 __device__ __forceinline__ const char* row_address(const char* base, uint32_t row, uint32_t row_bytes) {
@@ -37,6 +43,18 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
 }
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// The copies started since the last call form a group, and a thread can wait for all but its last kPending groups.
+__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Tiles in shared memory have rows of 128 bytes, whose 16-byte chunks are permuted by the row so that a column of
 // chunks covers all banks. This is the 128-byte swizzle of TMA and wgmma, given a tile aligned to 1024 bytes.

@@ -1,14 +1,21 @@
-// Products by a thread block of four warps, sums[64, N] += a[64, K] @ b[N, K].T, with `a` in registers and `b` in
-// blocks of shared memory. The sm90a build has one wgmma read `b` for all; elsewhere each warp does so for mma.sync.
+// Products by a thread block of four warps, sums[64, N] += a[64, K] @ b[N, K].T, with `b` in blocks of shared
+// memory. The sm90a build has one wgmma read `b` for all; elsewhere each warp does so for mma.sync.
 #pragma once
 
+#include "common/cuda/packed.cuh"
 #include "common/cuda/sm80/gemm.cuh"
 #include "common/cuda/sm90/wgmma.cuh"
 #include "common/cuda/sums.cuh"
 
 namespace hk::warpgroup {
 
-constexpr int kThreads = 4 * kWarpSize;
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+
+// A thread's warp, and its place in an 8 x 8 matrix.
+__device__ __forceinline__ unsigned warp() { return threadIdx.x / kWarpSize % kWarps; }
+__device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ unsigned lane_row() { return lane() / kLanesPerRow; }
+__device__ __forceinline__ unsigned lane_col() { return lane() % kLanesPerRow * 2; }
 
 // 64 rows of 16-bit values, as swizzled blocks of 64 columns.
 template <int kCols>
@@ -17,9 +24,14 @@ struct alignas(1024) Tile {
 
   __device__ __forceinline__ uint32_t address() const { return shared_address(bytes); }
 
-  // Eight values, from a column that is a multiple of 8.
-  __device__ __forceinline__ uint4& vector(int row, int col) {
-    return *reinterpret_cast<uint4*>(bytes + col / 64 * kBlockBytes + swizzled(row, col % 64 / 8));
+  // The offset of eight values, from a column that is a multiple of 8.
+  static __device__ __forceinline__ uint32_t offset(unsigned row, unsigned col) {
+    return col / 64 * kBlockBytes + row * kSwizzleBytes + (col / 8 ^ row) % 8 * 16;
+  }
+
+  template <class Value>
+  __device__ __forceinline__ Value& at(unsigned row, unsigned col) {
+    return *reinterpret_cast<Value*>(bytes + offset(row, col / 8 * 8) + col % 8 * 2);
   }
 };
 
@@ -29,12 +41,23 @@ __device__ __forceinline__ uint32_t block_of_slice(uint32_t tile, int slice) {
   return kMajor == Major::kDepth ? tile + slice / 4 * kBlockBytes : tile;
 }
 
+// What to add to a tile's description to reach a slice.
+template <Major kMajor>
+__device__ __forceinline__ int slice_step(int slice) {
+  return block_of_slice<kMajor>(0, slice) / 16 + slice % 4 * sm90::kSliceStep<kMajor>;
+}
+
 // The left side of a product. Its layout is that of Sums<kDepth>, with two adjacent columns in a register.
 template <class T, int kDepth>
 struct Operand {
   uint32_t slices[kDepth / kSliceDepth][4];
 
   __device__ __forceinline__ uint32_t& pair(int half, int i) { return slices[i / 4][i / 2 % 2 * 2 + half]; }
+
+  __device__ __forceinline__ float at(int half, int i) {
+    const float2 both = unpack<T>(pair(half, i));
+    return i % 2 ? both.y : both.x;
+  }
 
   // Calls function(pair, half, i) for the pair that starts at Sums::row(half) and Sums::col(i).
   template <class Function>
@@ -59,24 +82,52 @@ struct Operand {
     Operand operand;
 #pragma unroll
     for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
-      sm80::load_fragment<kMajor>(operand.slices[slice], block_of_slice<kMajor>(tile.address(), slice),
-                                  threadIdx.x / kWarpSize * 16, slice % 4);
+      sm80::load_fragment<kMajor>(operand.slices[slice], block_of_slice<kMajor>(tile.address(), slice), 16 * warp(),
+                                  slice % 4);
     }
     return operand;
   }
 
-  __device__ __forceinline__ void write(Tile<kDepth>& tile) {
-    for_each_pair([&](uint32_t pair, int half, int i) {
-      reinterpret_cast<uint32_t*>(&tile.vector(Sums<kDepth>::row(half), i / 2 * 8))[threadIdx.x % kLanesPerRow] = pair;
-    });
+  __device__ __forceinline__ void write(Tile<kDepth>& tile) const {
+#pragma unroll
+    for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
+      write_matrices(slices[slice], [&](unsigned matrix, unsigned row) {
+        return tile.address() + tile.offset(16 * warp() + matrix % 2 * 8 + row, 16 * slice + matrix / 2 * 8);
+      });
+    }
   }
 };
 
-// A barrier, after which products see what the threads have written to shared memory.
-__device__ __forceinline__ void share_tiles() {
+// dots[i][j] = the dot product of a's row(i) and b's row(j). One lane of each row gets them, and the others zeros.
+struct RowDots {
+  float dots[2][2];
+
+  static __device__ __forceinline__ bool in_this_lane() { return lane_col() == lane_row() / 2 * 2; }
+
+  template <class T, int kDepth>
+  __device__ __forceinline__ RowDots(const Operand<T, kDepth>& a, const Operand<T, kDepth>& b) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      float sums[4] = {};
+#pragma unroll
+      for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
+        sm80::mma<T>(sums, a.slices[slice], b.slices[slice][j], b.slices[slice][j + 2]);
+      }
+      for (int i : {0, 1}) dots[i][j] = !in_this_lane() ? 0 : lane_row() % 2 ? sums[2 * i + 1] : sums[2 * i];
+    }
+  }
+};
+
+// After this and a barrier, products see what the thread has written to shared memory. It may wait for the thread's
+// accesses to global memory too, so start those afterwards.
+__device__ __forceinline__ void publish_tiles() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+__device__ __forceinline__ void share_tiles() {
+  publish_tiles();
   __syncthreads();
 }
 
@@ -111,8 +162,7 @@ __device__ __forceinline__ void start(Sums<kCols>& sums, const Operand<T, kDepth
   sm90::begin_products();
 #pragma unroll
   for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
-    const int offset = block_of_slice<kMajor>(0, slice) / 16 + slice % 4 * sm90::kSliceStep<kMajor>;
-    start_slice<T, kMajor>(flat(sums), a.slices[slice], description + offset);
+    start_slice<T, kMajor>(flat(sums), a.slices[slice], description + slice_step<kMajor>(slice));
   }
   sm90::commit_products();
 #else
@@ -129,6 +179,24 @@ __device__ __forceinline__ void start(Sums<kCols>& sums, const Operand<T, kDepth
 #endif
 }
 
+// The same for an `a` in shared memory, or with Major::kWidth its transpose, and for sums that are still zero.
+template <class T, Major kMajorA, int kDepth>
+__device__ __forceinline__ void start_from_tiles(Sums<64>& sums, const Tile<kDepth>& a, const Tile<kDepth>& b) {
+  static_assert(kMajorA == Major::kDepth || kDepth == 64);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const uint64_t left = sm90::describe_tile(a.address()), right = sm90::describe_tile(b.address());
+  sm90::begin_products();
+#pragma unroll
+  for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
+    sm90::start_product<T, 64, kMajorA, Major::kDepth>(flat(sums), left + slice_step<kMajorA>(slice),
+                                                       right + slice_step<Major::kDepth>(slice), slice > 0);
+  }
+  sm90::commit_products();
+#else
+  start<Major::kDepth>(sums, Operand<T, kDepth>::template read<kMajorA>(a), b);
+#endif
+}
+
 // Waits for all products but the last kPending. These are their sums.
 template <int kPending = 0, class... All>
 __device__ __forceinline__ void finish(All&... sums) {
@@ -137,34 +205,5 @@ __device__ __forceinline__ void finish(All&... sums) {
   (sm90::pin(flat(sums)), ...);
 #endif
 }
-
-// 64 rows of sums in shared memory. The padding avoids bank conflicts: 8 in write(), and 4 in write_transposed().
-template <int kCols, int kPadding>
-struct alignas(16) Staging {
-  float values[64][kCols + kPadding];
-
-  __device__ __forceinline__ float& at(int row, int col) { return values[row][col]; }
-
-  __device__ __forceinline__ void write(Sums<kCols>& sums) {
-    sums.for_each([&](float first, int half, int i) {
-      if (i % 2 == 0) reinterpret_cast<float2&>(at(sums.row(half), sums.col(i))) = {first, sums.at(half, i + 1)};
-    });
-  }
-
-  __device__ __forceinline__ void write_transposed(Sums<64>& sums) {
-    sums.for_each([&](float sum, int half, int i) { at(sums.col(i), sums.row(half)) = sum; });
-  }
-
-  // Eight values, from a column that is a multiple of 8.
-  __device__ __forceinline__ Floats read(int row, int col) {
-    const float4 low = reinterpret_cast<float4&>(at(row, col)), high = reinterpret_cast<float4&>(at(row, col + 4));
-    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-  }
-
-  __device__ __forceinline__ void write(int row, int col, const Floats& f) {
-    reinterpret_cast<float4&>(at(row, col)) = {f[0], f[1], f[2], f[3]};
-    reinterpret_cast<float4&>(at(row, col + 4)) = {f[4], f[5], f[6], f[7]};
-  }
-};
 
 }  // namespace hk::warpgroup

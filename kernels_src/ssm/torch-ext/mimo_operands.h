@@ -48,15 +48,24 @@ inline const float* floats(Call& call, const MaybeTensor& tensor, const char* na
   return tensor ? floats(call, *tensor, name, shape) : nullptr;
 }
 
-inline View view(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
+// Copies the tensor only if a stride is too long.
+inline View view(Call& call, const Tensor& tensor, const char* name, Shape shape) {
   call.check(tensor, name, shape, tensor.scalar_type());
   View result{tensor.data_ptr(), dtype_of(tensor, name), {}};
   const auto strides = tensor.strides();
-  std::copy(strides.begin(), strides.end(), result.strides);
+  bool fits = true;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    result.strides[axis] = shape.begin()[axis] > 1 ? strides[axis] : 0;
+    fits &= result.strides[axis] * size_of(result.dtype) <= kMaxStrideBytes;
+  }
+  if (fits) return result;
+  result.data = call.dense(tensor);
+  for (int64_t axis = shape.size() - 1, dense = 1; axis >= 0; dense *= shape.begin()[axis--])
+    result.strides[axis] = dense;
   return result;
 }
 
-inline View view(const Call& call, const MaybeTensor& tensor, const char* name, Shape shape) {
+inline View view(Call& call, const MaybeTensor& tensor, const char* name, Shape shape) {
   return tensor ? view(call, *tensor, name, shape) : View{};
 }
 
@@ -69,6 +78,7 @@ inline Rows rows(Call& call, const Tensor& tensor, const char* name, Shape shape
   const void* data = tensor.data_ptr();
   bool fits = is_aligned(data) && (given[axes - 1] == 1 || sizes[axes - 1] == 1);
   for (int64_t axis = 0; axis < axes - 1; ++axis) fits &= sizes[axis] == 1 || given[axis] * bytes % kByteAlign == 0;
+  fits &= sizes[1] == 1 || given[1] * bytes <= kMaxStrideBytes;
   if (!fits) data = aligned_dense(call, tensor);
 
   // An axis of size 1 may come with any stride, so it gets that of a dense tensor.

@@ -174,9 +174,8 @@ Tensor step(const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& dt,
   HK_CHECK(phase || !omega, "expected a phase with omega");
   HK_CHECK(k_prev.has_value() == x_prev.has_value() && (k_prev || !trap), "expected both k_prev and x_prev");
 #ifdef CUDA_KERNEL
-  constexpr int64_t kMaxSize = 256;
-  HK_CHECK(width <= kMaxSize && states <= kMaxSize,  //
-           "expected a width and states of at most ", kMaxSize, ", got ", width, " and ", states);
+  HK_CHECK(width <= kCudaMaxStepSize && states <= kCudaMaxStepSize,  //
+           "expected a width and states of at most ", kCudaMaxStepSize, ", got ", width, " and ", states);
 #endif
   const StepState carried{phase ? in_place(call, *phase, "phase", {batch, heads, angles}) : nullptr,
                           in_place(call, state, "state", {batch, heads, width, states}),

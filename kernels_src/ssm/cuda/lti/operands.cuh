@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/cuda/launch.cuh"
+#include "common/cuda/memory.cuh"
 #include "common/cuda/sm80/mma.cuh"
 #include "lti_passes.h"
 
@@ -108,6 +109,16 @@ class RowReader {
   __device__ __forceinline__ float2 own_values(int step, int slice) const {
     const int channel = slice * kLtiBlock + own_pair();
     return {(*this)(step, channel), (*this)(step, channel + 1)};
+  }
+
+  // Brings some steps to L2, shared out among the lanes of the row.
+  template <int kSteps>
+  __device__ __forceinline__ void announce(int first_step) const {
+#pragma unroll
+    for (int i = 0; i < kSteps; i += 4) {
+      const int step = first_step + i + threadIdx.x % 4;
+      if (step < steps_) prefetch(first_ + step * step_stride_);
+    }
   }
 
  private:

@@ -71,6 +71,7 @@ __global__ void __launch_bounds__(kWarpSize) sweep_kernel(LtiSweep sweep, T* out
   const float* out_of = sweep.out_of + sweep.map_index(head, own_pair(), own_row());
   follow_previous_kernel();
 
+  upper.template announce<kSteps>(0), lower.template announce<kSteps>(0);
   const float* starts[2] = {sweep.start_of(head, rows[0]), sweep.start_of(head, rows[1])};
 #pragma unroll 4
   for (int tile = 0; tile < tiles; ++tile) {
@@ -89,7 +90,9 @@ __global__ void __launch_bounds__(kWarpSize) sweep_kernel(LtiSweep sweep, T* out
           left_operand<T>(upper.own_values(first + step, slice), lower.own_values(first + step, slice));
     }
 
-#pragma unroll 1
+    upper.template announce<kSteps>(first + kSteps), lower.template announce<kSteps>(first + kSteps);
+
+#pragma unroll(kSlices == 1 ? 3 : 1)
     for (int tile = 0; tile < tiles; ++tile) {
       const float2 a = decays[tile * kLtiBlock / 2];
       const float4 before = waiting[tile * kWarpSize + threadIdx.x];

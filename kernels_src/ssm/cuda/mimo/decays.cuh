@@ -1,7 +1,7 @@
 // How much each row of a chunk, and each pair of rows, counts.
 #pragma once
 
-#include "rows.cuh"
+#include "columns.cuh"
 
 namespace hk::ssm::mimo {
 
@@ -15,13 +15,14 @@ struct TokenScalars {
   __device__ __forceinline__ explicit TokenScalars(const Chunk& chunk) {
     if (threadIdx.x >= kWarpSize) return;
     const PerToken<const float>& all = chunk.problem.per_token;
-    for (int i : {0, 1}) {
-      const int row = 2 * threadIdx.x + i, token = chunk.token_of_row(row);
-      if (token >= chunk.problem.length) continue;
-      const int64_t at = chunk.dense(token);
-      now[i] = all.now[at], later[i] = all.later[at];
-      if ((row & chunk.rank_mask()) == 0) log_decay[i] = all.log_decay[at];
-    }
+    repeat<2>([&](int i) {
+      const int row = 2 * threadIdx.x + i, token = chunk.first_token() + chunk.token(row);
+      if (token >= chunk.problem.length) return;
+      const int64_t at = chunk.dense_start() + int64_t(token) * chunk.problem.heads;
+      const bool again = i == 1 && chunk.paired;
+      now[i] = again ? now[0] : all.now[at], later[i] = again ? later[0] : all.later[at];
+      if (chunk.rank(row) == 0) log_decay[i] = all.log_decay[at];
+    });
   }
 };
 
@@ -64,37 +65,45 @@ struct alignas(16) Decays {
     float weight;  // its entry of M
   };
 
-  // Calls function(value, half, i, Pair) for sums whose rows are the own side's and whose columns are the other's.
+  // Calls function(half, i, Pair) for sums whose rows are the own side's and whose columns are the other's. In a
+  // paired form it skips the odd columns, which are like the even ones.
   template <Side kSide, class Function>
-  __device__ __forceinline__ void for_each_pair(Sums<kRows>& sums, int rank_shift, Function function) const {
-    struct {
-      float log_sum, now, later;
-      int token_begin, token_end;
-    } own[2];
-    for (int half : {0, 1}) {
-      const int row = opaque(sums.row(half)), begin = row >> rank_shift << rank_shift;
-      own[half] = {log_sum[row], now[row], later[row], begin, begin + (1 << rank_shift)};
-    }
-    sums.for_each([&](float& value, int half, int i) {
-      const int col = sums.col(i);
-      const bool before = col < own[half].token_begin, after = col >= own[half].token_end;
-      const float other_log_sum = of_col(log_sum, i);
-      Pair pair{!before && !after};
-      if constexpr (kSide == Side::kQueries) {
-        pair.decay = fast_exp2(before ? own[half].log_sum - other_log_sum : -INFINITY);
-        pair.weight = pair.decay * of_col(later, i);
-      } else {
-        pair.decay = fast_exp2(after ? other_log_sum - own[half].log_sum : -INFINITY);
-        pair.weight = pair.decay * own[half].later;
-      }
-      if (pair.same_token) pair.weight = own[half].now;
-      function(value, half, i, pair);
+  __device__ __forceinline__ void for_each_pair(const Form& form, Function function) const {
+    repeat<2>([&](int half) {
+      const int row = opaque(Columns::row(half)), first_col = opaque(Columns::col(0));
+      const int begin = (row & ~form.rank_mask()) - first_col, end = begin + form.rank_mask() + 1;
+      const float own_log_sum = log_sum[row], own_now = now[row], own_later = later[row];
+      repeat<kRows / 4>([&](int i) {
+        if (form.paired && i % 2) return;
+        const int col = i / 2 * 8 + i % 2;  // counted from the thread's first, like `begin` and `end`
+        constexpr bool kQueries = kSide == Side::kQueries;
+        const bool across = kQueries ? col < begin : col >= end, counts = kQueries ? col < end : col >= begin;
+        const float difference = own_log_sum - of_col(log_sum, i),
+                    decay = fast_exp2(kQueries ? difference : -difference);
+        const float weight = decay * (kQueries ? of_col(later, i) : own_later), within = counts ? own_now : 0;
+        function(half, i, Pair{counts && !across, across ? decay : 0, across ? weight : within});
+      });
     });
   }
 
-  // by_row[Sums::col(i)], read two at a time.
+  // Multiplies by M. watch(half, i, Pair) sees the sums before that.
+  template <Side kSide, class Watch>
+  __device__ __forceinline__ void weigh(Sums<kRows>& sums, const Form& form, Watch watch) const {
+    for_each_pair<kSide>(form, [&](int half, int i, Pair pair) {
+      watch(half, i, pair);
+      sums.at(half, i) *= pair.weight;
+      if (form.paired) sums.at(half, i | 1) *= pair.weight;
+    });
+  }
+
+  template <Side kSide>
+  __device__ __forceinline__ void weigh(Sums<kRows>& sums, const Form& form) const {
+    weigh<kSide>(sums, form, [](int, int, Pair) {});
+  }
+
+  // by_row[Columns::col(i)], read two at a time.
   static __device__ __forceinline__ float of_col(const float* by_row, int i) {
-    const float2 both = *reinterpret_cast<const float2*>(by_row + Sums<kRows>::col(i / 2 * 2));
+    const float2 both = *reinterpret_cast<const float2*>(by_row + Columns::col(i / 2 * 2));
     return i % 2 ? both.y : both.x;
   }
 };

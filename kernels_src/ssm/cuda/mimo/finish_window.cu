@@ -26,19 +26,28 @@ __device__ __forceinline__ void finish_scalars(const Problem& problem, const Chu
                                                int tokens, const PerToken<float>& grads) {
   const int lane = threadIdx.x % kWarpSize;
   const auto rows = [&](const float* by_row) { return reinterpret_cast<const float2*>(by_row)[lane]; };
-  const float2 as_query = rows(chunk.as_query), as_key = rows(chunk.as_key);
-  const float2 from_on = partial_sums<true>({as_query.x + as_key.x, as_query.y + as_key.y});
-  const float2 before = partial_sums<false>(rows(chunk.as_write));
+  const auto later_of = [&](int row) {
+    const int token = row >> problem.rank_shift;
+    return token < tokens ? problem.per_token.later[first + int64_t(token) * problem.heads] : 0;
+  };
+  const float2 later{later_of(2 * lane), later_of(2 * lane + 1)};
+  const float2 as_query = rows(chunk.as_query), as_key = rows(chunk.later_in_pairs);
+  const float2 read = rows(chunk.through_state[0]), written = rows(chunk.through_state[1]);
+  const float2 from_on =
+      partial_sums<true>({as_query.x - later.x * as_key.x + read.x, as_query.y - later.y * as_key.y + read.y});
+  const float2 before = partial_sums<false>({later.x * written.x, later.y * written.y});
   const float total = chunk.total[0] + chunk.total[1] + chunk.total[2] + chunk.total[3];
 
   for (int i : {0, 1}) {
     const int row = 2 * lane + i, token = row >> problem.rank_shift;
     if (token << problem.rank_shift != row || token >= tokens) continue;
-    float now = 0, later = 0;
-    for (int rank = 0; rank < problem.rank; ++rank) now += chunk.now[row + rank], later += chunk.later[row + rank];
+    float grad_now = 0, grad_later = 0;
+    for (int own = row; own < row + problem.rank; ++own) {
+      grad_now += chunk.now[own], grad_later += chunk.later_in_pairs[own] + chunk.through_state[1][own];
+    }
     const int64_t at = first + int64_t(token) * problem.heads;
     grads.log_decay[at] = (i ? from_on.y + before.y : from_on.x + before.x) + total;
-    grads.now[at] = now, grads.later[at] = later;
+    grads.now[at] = grad_now, grads.later[at] = grad_later;
   }
 }
 
@@ -57,7 +66,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
   constexpr int kBatch = 8;
   for (int angle = threadIdx.x % kWarpSize; angle < problem.angles; angle += kWarpSize) {
-    float turn = chunk.turn[0][angle] + chunk.turn[1][angle] + chunk.turn[2][angle] + chunk.turn[3][angle];
+    float turn = chunk.turn[angle];
     for (int base = 0; base < tokens; base += kBatch) {
       float shares[kBatch];
 #pragma unroll

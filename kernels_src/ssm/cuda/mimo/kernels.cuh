@@ -67,18 +67,20 @@ struct GateGrads {
   Shares w_z, w_o, norm_w;
 };
 
+// What the reverse sweep and a chunk's two sides find for one head. Only sums over a token's rows have a meaning.
+struct ChunkGrads {
+  float as_query[kRows];  // of the running sum of log_decay, from the pairs in which the row is the query
+  float now[kRows], later_in_pairs[kRows];
+  // From meeting U: for queries, of the running sum of log_decay, and for keys, of `later`.
+  float through_state[2][kRows];
+  float total[4];           // by warp: of the whole chunk's log decay, from carrying U
+  float turn[kStates / 2];  // ScanGrads::turns of the chunk's first token
+};
+
 struct ValueGrads {
   void* x;
   Shares w_x, skip;
-};
-
-// What a chunk's two sides find for one head, by row.
-struct ChunkGrads {
-  float as_query[kRows], as_key[kRows];  // of the running sum of log_decay, from pairs and from reading U
-  float as_write[kRows];                 // of the log decay from the row to the chunk's end
-  float now[kRows], later[kRows];
-  float total[4];              // by warp: of the whole chunk's log decay, from carrying U
-  float turn[4][kStates / 2];  // by warp: ScanGrads::turns of the chunk's first token
+  ChunkGrads* chunks;  // [all heads, window.count]
 };
 
 // A side's results. Each has one part for each share of the heads, or for each sample and chunk.

@@ -1,188 +1,273 @@
-// What each kind of sweep does with its rows of outputs.
-//
-// `Inputs` starts the loads that take() needs while the last product runs. finish() follows the last chunk.
+// What each kind of sweep does with its outputs.
 #pragma once
 
 #include "sweep.cuh"
 
 namespace hk::ssm::mimo {
 
+// Everything that a sweep calls, in the order of a chunk. The other kinds replace what they need.
 template <Side kOwnSide>
 struct NoOutputs {
   static constexpr Side kSide = kOwnSide;
   static constexpr bool kWanted = false, kCheckpoints = false;
   struct Arguments {};
+  SweepMemory& memory;
 
-  __device__ __forceinline__ NoOutputs(const Arguments&, const Sweep&) {}
-  __device__ __forceinline__ void finish(OutputRows&, const Chunk&) {}
-};
+  __device__ __forceinline__ NoOutputs(SweepMemory& memory, const Sweep&, const Arguments&, const Chunk&)
+      : memory(memory) {}
 
-// The thread's columns of a token in a dense [batch, length, heads, width].
-template <class T>
-__device__ __forceinline__ void store_token(void* out, const Chunk& chunk, int i, const Floats& values) {
-  if (!chunk.has_width()) return;
-  store_vector(static_cast<T*>(out) + chunk.dense(chunk.token(i)) * chunk.problem.width + own_col(), narrow<T>(values));
-}
+  // Starts copying to memory.extras what begin() reads.
+  __device__ __forceinline__ void fetch_with_values(const Chunk&) {}
 
-// One row on its way from o to y. Rows that don't exist are zero.
-struct GatedRow {
-  float inverse_rms = 1;
-  Floats unit, normed;  // o over its root mean square, and that times norm_w; without a norm, both are o
-  Floats norm_w, w_z, w_o, gate, gate_slope;
+  template <class T>
+  __device__ __forceinline__ void begin(const Operand<T, kRows>&, const Projection<T>&, const Chunk&) {}
 
-  __device__ __forceinline__ GatedRow(const Floats& o, const Floats& z, const Chunk& chunk, int i) {
-    const Problem& problem = chunk.problem;
-    unit = normed = chunk.has_row(i) ? o : Floats{};
-    if (problem.per_head.norm_w) {
-      inverse_rms = rsqrtf(mean(dot(unit, unit), problem) + kNormEpsilon);
-      norm_w = load_floats(problem.per_head.norm_w + chunk.head * problem.width + (chunk.has_width() ? own_col() : 0));
-      unit = each([&](int j) { return unit[j] * inverse_rms; });
-      normed = each([&](int j) { return unit[j] * norm_w[j]; });
-    }
-    w_o = chunk.weight(problem.per_head.w_o, i);
-    w_z = chunk.weight(problem.per_head.w_z, i);
-    gate = gate_slope = each([](int) { return 1.0f; });
-    if (!problem.z.data) return;
-#pragma unroll
-    for (int j = 0; j < kVectorSize; ++j) {
-      const float input = w_z[j] * z[j], sigmoid = fast_sigmoid(input);
-      gate[j] = input * sigmoid;
-      gate_slope[j] = fmaf(gate[j], 1 - sigmoid, sigmoid);
-    }
+  // Waits for the dot products of the pairs, and multiplies them by M.
+  __device__ __forceinline__ void weigh(Sums<kRows>& pairs, const Chunk& chunk) {
+    warpgroup::finish(pairs);
+    memory.decays.weigh<kSide>(pairs, chunk);
   }
 
-  static __device__ __forceinline__ float mean(float own_sum, const Problem& problem) {
-    return warp_sum<kLanesPerTileRow>(own_sum) * problem.inverse_norm_width;
-  }
+  // Starts copying what take() reads. That is soon, so it also brings the next chunk's to L2.
+  __device__ __forceinline__ void fetch_gate(const Chunk&, const Chunk&) {}
+
+  __device__ __forceinline__ void take(Columns&, const Chunk&) {}
+
+  // Follows the last chunk.
+  __device__ __forceinline__ void finish(const Chunk&) {}
 };
 
+// What the two sweeps that make y from o share.
 template <class T>
-struct WriteY {
-  static constexpr Side kSide = Side::kQueries;
-  static constexpr bool kWanted = true, kCheckpoints = true;
-  using Arguments = void*;
-  void* y;
+struct Gate : NoOutputs<Side::kQueries> {
+  static constexpr bool kWanted = true;
+  const RowReader<T> z_reader;
+  ByRank half_w_z, w_out;  // the second is w_o * norm_w
 
-  struct Inputs {
-    TokenVectors<T> z;
-    __device__ __forceinline__ Inputs(const WriteY&, const Chunk& chunk) : z(chunk.problem.z, chunk) {}
+  __device__ __forceinline__ Gate(SweepMemory& memory, const Sweep& sweep, const Chunk& chunk)
+      : NoOutputs(memory, sweep, {}, chunk),
+        z_reader(RowReader<T>::by_token(chunk.problem.z, chunk)),
+        half_w_z(ByRank::weights(chunk.problem.per_head.w_z, chunk)),
+        w_out(ByRank::weights(chunk.problem.per_head.w_o, chunk)) {
+    half_w_z.for_each([](float& weight, int, int) { weight *= 0.5f; });
+    ByRank norm_w = norm_weights(chunk);
+    w_out.for_each([&](float& weight, int half, int i) { weight *= norm_w.at(half, i); });
+  }
+
+  static __device__ __forceinline__ ByRank norm_weights(const Chunk& chunk) {
+    return ByRank::weights(chunk.problem.per_head.norm_w, chunk, false);
+  }
+
+  __device__ __forceinline__ void fetch_gate(const Chunk& chunk, const Chunk& next) {
+    if (!chunk.problem.z.data) return;
+    z_reader.copy(memory.extras[0], chunk);
+    z_reader.announce(next);
+  }
+
+  // means[i] = the mean of a * b down Columns::col(i).
+  __device__ __forceinline__ void average(float (&means)[kRows / 4], Columns& a, Columns& b, const Chunk& chunk) {
+    repeat<kRows / 4>([&](int i) { means[i] = fmaf(a.at(0, i), b.at(0, i), a.at(1, i) * b.at(1, i)); });
+    __syncthreads();
+    memory.column_sums.put(means);
+    __syncthreads();
+    repeat<kRows / 4>(
+        [&](int i) { means[i] = memory.column_sums.at(Columns::col(i)) * chunk.problem.inverse_norm_width; });
+  }
+
+  __device__ __forceinline__ void normalize(Columns& o, float (&inverse_rms)[kRows / 4], const Chunk& chunk) {
+    average(inverse_rms, o, o, chunk);
+    for (float& value : inverse_rms) value = rsqrtf(value + kNormEpsilon);
+    o.for_each([&](float& value, int, int i) { value *= inverse_rms[i]; });
+  }
+
+  struct Silu {
+    float value, slope;
   };
 
-  __device__ __forceinline__ WriteY(void* y, const Sweep&) : y(y) {}
-
-  __device__ __forceinline__ void take(OutputRows& rows, Tile<kWidth>&, Inputs& inputs, const Chunk& chunk) {
-    RankSum sum;
-    for_own_rows([&](int i) {
-      const GatedRow row(rows.read(own_row(i), own_col()), inputs.z[i], chunk, i);
-      sum.add(chunk, i, each([&](int j) { return row.w_o[j] * row.normed[j] * row.gate[j]; }),
-              [&](const Floats& total) { store_token<T>(y, chunk, i, total); });
-    });
+  __device__ __forceinline__ Silu silu(float z, int half, int i) {
+    const float half_input = half_w_z.at(half, i) * z, tanh = fast_tanh(half_input);
+    const float value = fmaf(half_input, tanh, half_input), sigmoid = fmaf(0.5f, tanh, 0.5f);
+    return {value, fmaf(value, 1 - sigmoid, sigmoid)};
   }
-
-  __device__ __forceinline__ void finish(OutputRows&, const Chunk&) {}
 };
 
-// Sums a parameter's gradient over the threads, and stores this piece's share. `first` is the piece's first chunk.
-__device__ __forceinline__ void store_share(const Shares& shares, const Floats (&sums)[kOwnRows], OutputRows& staging,
-                                            const Chunk& first) {
+template <class T>
+struct WriteY : Gate<T> {
+  static constexpr bool kCheckpoints = true;
+  using Arguments = void*;
+  const RowWriter<T> y;
+
+  __device__ __forceinline__ WriteY(SweepMemory& memory, const Sweep& sweep, void* y, const Chunk& chunk)
+      : Gate<T>(memory, sweep, chunk), y(RowWriter<T>::by_token(y, chunk)) {}
+
+  __device__ __forceinline__ void take(Columns& o, const Chunk& chunk) {
+    float inverse_rms[kRows / 4];
+    if (chunk.normed) this->normalize(o, inverse_rms, chunk);
+    if (chunk.problem.z.data) {
+      auto z = read_tokens<T>(this->memory.extras[0], chunk);
+      o.for_each(
+          [&](float& value, int half, int i) { value *= this->silu(token_value(z, chunk, half, i), half, i).value; });
+    }
+    o.for_each([&](float& value, int half, int i) { value *= this->w_out.at(half, i); });
+    y.write(o, chunk);
+  }
+};
+
+// Stores a piece's share of a parameter's gradient. `chunk` is any of the piece's.
+__device__ __forceinline__ void store_share(const Shares& shares, ByRank sums, const Chunk& chunk) {
   if (!shares.data) return;
-  const Problem& problem = first.problem;
-  __syncthreads();
-  for_own_rows([&](int i) { staging.write(own_row(i), own_col(), sums[i]); });
-  __syncthreads();
-  if (threadIdx.x >= problem.width) return;
-  const int64_t part = int64_t(first.sample) * ceil_div(problem.chunks, kSpan) + first.index / kSpan;
-  float* column = shares.data + part * problem.heads * problem.rank * problem.width + first.head * shares.head_stride +
-                  threadIdx.x * shares.col_stride;
-  sum_over_tokens(staging, first, threadIdx.x, [&](int rank, float sum) { column[rank * shares.rank_stride] = sum; });
+  const Problem& problem = chunk.problem;
+  const int64_t part = int64_t(chunk.sample) * ceil_div(problem.chunks, kSpan) + chunk.index / kSpan;
+  float* own = shares.data + part * problem.heads * chunk.ranks * chunk.width + chunk.head * shares.head_stride;
+  sums.reduce(chunk, [&](int half, int rank, float sum) {
+    const int col = Columns::row(half);
+    if (col < chunk.width) own[rank * shares.rank_stride + col * shares.col_stride] = sum;
+  });
 }
 
 // From y's gradient back to o's.
 template <class T>
-struct BackThroughGate {
-  static constexpr Side kSide = Side::kQueries;
-  static constexpr bool kWanted = true, kCheckpoints = false;
+struct BackThroughGate : Gate<T> {
   using Arguments = GateGrads;
+  using Gate<T>::memory, Gate<T>::w_out;
   const GateGrads& grads;
-  const Rows& grad_o;
-  Floats w_z[kOwnRows] = {}, w_o[kOwnRows] = {}, norm_w = {};
+  const RowReader<T> grad_y_reader;
+  const RowWriter<T> grad_o_writer, grad_z_writer;
+  ByRank grad_w_out, grad_w_z;  // the second lacks a factor of w_out
 
-  struct Inputs {
-    TokenVectors<T> z, grad_y;
-    __device__ __forceinline__ Inputs(const BackThroughGate& outputs, const Chunk& chunk)
-        : z(chunk.problem.z, chunk), grad_y(outputs.grads.grad_y, chunk) {}
-  };
+  __device__ __forceinline__ BackThroughGate(SweepMemory& memory, const Sweep& sweep, const GateGrads& grads,
+                                             const Chunk& chunk)
+      : Gate<T>(memory, sweep, chunk),
+        grads(grads),
+        grad_y_reader(RowReader<T>::by_token(grads.grad_y, chunk)),
+        grad_o_writer(RowWriter<T>::by_row(sweep.grad_o, chunk)),
+        grad_z_writer(RowWriter<T>::by_token(grads.z, chunk)) {}
 
-  __device__ __forceinline__ BackThroughGate(const GateGrads& grads, const Sweep& sweep)
-      : grads(grads), grad_o(sweep.grad_o) {}
-
-  __device__ __forceinline__ void take(OutputRows& rows, Tile<kWidth>&, Inputs& inputs, const Chunk& chunk) {
-    RankSum grad_z;
-    for_own_rows([&](int i) {
-      const Floats &z = inputs.z[i], &grad_y = inputs.grad_y[i];
-      const GatedRow row(rows.read(own_row(i), own_col()), z, chunk, i);
-      Floats grad, grad_z_share;
-#pragma unroll
-      for (int j = 0; j < kVectorSize; ++j) {
-        const float grad_product = grad_y[j] * row.w_o[j],
-                    grad_input = grad_product * row.normed[j] * row.gate_slope[j];
-        w_o[i][j] = fmaf(grad_y[j], row.normed[j] * row.gate[j], w_o[i][j]);
-        w_z[i][j] = fmaf(grad_input, z[j], w_z[i][j]);
-        grad_z_share[j] = grad_input * row.w_z[j];
-        grad[j] = grad_product * row.gate[j];
-      }
-      if (grads.z) {
-        grad_z.add(chunk, i, grad_z_share, [&](const Floats& sum) { store_token<T>(grads.z, chunk, i, sum); });
-      }
-      if (chunk.problem.per_head.norm_w) {
-        norm_w = each([&](int j) { return fmaf(grad[j], row.unit[j], norm_w[j]); });
-        const float along = row.mean(dot(grad, row.normed), chunk.problem);
-        grad = each([&](int j) { return row.inverse_rms * (grad[j] * row.norm_w[j] - along * row.unit[j]); });
-      }
-      T* target = const_cast<T*>(chunk.row<T>(grad_o, i, chunk.head)) + own_col();
-      if (chunk.has_row(i) && chunk.has_width()) store_vector(target, narrow<T>(grad));
-    });
+  __device__ __forceinline__ void fetch_gate(const Chunk& chunk, const Chunk& next) {
+    Gate<T>::fetch_gate(chunk, next);
+    grad_y_reader.copy(memory.extras[1], chunk);
+    grad_y_reader.announce(next);
   }
 
-  __device__ __forceinline__ void finish(OutputRows& staging, const Chunk& first) {
-    store_share(grads.w_z, w_z, staging, first);
-    store_share(grads.w_o, w_o, staging, first);
-    store_share(grads.norm_w, {norm_w}, staging, first);
+  __device__ __forceinline__ void take(Columns& o, const Chunk& chunk) {
+    float inverse_rms[kRows / 4], along[kRows / 4];
+    if (chunk.normed) this->normalize(o, inverse_rms, chunk);
+    auto grad_y = read_tokens<T>(memory.extras[1], chunk);
+    Columns grad;
+    grad.for_each([&](float& value, int half, int i) { value = token_value(grad_y, chunk, half, i); });
+    if (chunk.problem.z.data) back_through_silu(grad, o, chunk);
+    grad.for_each([&](float& value, int half, int i) {
+      grad_w_out.at(half, i) = fmaf(value, o.at(half, i), grad_w_out.at(half, i));
+      value *= w_out.at(half, i);
+    });
+    if (chunk.normed) {
+      this->average(along, grad, o, chunk);
+      grad.for_each(
+          [&](float& value, int half, int i) { value = inverse_rms[i] * (value - along[i] * o.at(half, i)); });
+    }
+    grad_o_writer.write(grad, chunk);
+  }
+
+  __device__ __forceinline__ void back_through_silu(Columns& grad, Columns& o, const Chunk& chunk) {
+    auto z = read_tokens<T>(memory.extras[0], chunk);
+    Operand<T, kRows> grad_z;
+    grad_z.for_each_pair([&](uint32_t& pair, int half, int first) {
+      float shares[2];
+      for (int i : {first, first + 1}) {
+        const float input = token_value(z, chunk, half, i);
+        const auto [value, slope] = this->silu(input, half, i);
+        const float grad_input = grad.at(half, i) * o.at(half, i) * slope;
+        grad_w_z.at(half, i) = fmaf(grad_input, input, grad_w_z.at(half, i));
+        shares[i % 2] = grad_input * (2 * this->half_w_z.at(half, i) * w_out.at(half, i));
+        grad.at(half, i) *= value;
+      }
+      pair = pack<T>(shares[0], shares[1]);
+    });
+    grad_z_writer.write(grad_z, chunk);
+  }
+
+  __device__ __forceinline__ void finish(const Chunk& chunk) {
+    const auto times = [](ByRank sums, ByRank factors) {
+      sums.for_each([&](float& sum, int half, int i) { sum *= factors.at(half, i); });
+      return sums;
+    };
+    store_share(grads.w_z, times(grad_w_z, w_out), chunk);
+    store_share(grads.w_o, times(grad_w_out, this->norm_weights(chunk)), chunk);
+    store_share(grads.norm_w, times(grad_w_out, ByRank::weights(chunk.problem.per_head.w_o, chunk)), chunk);
   }
 };
 
-// From v's gradient back to x's.
+// From v's gradient back to x's. This sweep has the pairs' dot products, so it also finds the gradient of M.
 template <class T>
-struct BackThroughValues {
-  static constexpr Side kSide = Side::kKeys;
-  static constexpr bool kWanted = true, kCheckpoints = false;
+struct BackThroughValues : NoOutputs<Side::kKeys> {
+  static constexpr bool kWanted = true;
   using Arguments = ValueGrads;
   const ValueGrads& grads;
-  Floats w_x[kOwnRows] = {}, skip = {};
+  const Window& window;
+  const RowReader<T> x_reader;
+  const RowWriter<T> grad_x_writer;
+  ByRank w_x, grad_w_x;
+  float grad_skip[2] = {};
+  Operand<T, kRows> x;     // of the chunk
+  float now[2], later[2];  // their gradients from its pairs, for the thread's two keys
 
-  struct Inputs {
-    TokenVectors<T> x;
-    __device__ __forceinline__ Inputs(const BackThroughValues&, const Chunk& chunk) : x(chunk.problem.x, chunk) {}
-  };
+  __device__ __forceinline__ BackThroughValues(SweepMemory& memory, const Sweep& sweep, const ValueGrads& grads,
+                                               const Chunk& chunk)
+      : NoOutputs(memory, sweep, {}, chunk),
+        grads(grads),
+        window(sweep.window),
+        x_reader(RowReader<T>::by_token(chunk.problem.x, chunk)),
+        grad_x_writer(RowWriter<T>::by_token(grads.x, chunk)),
+        w_x(ByRank::weights(chunk.problem.per_head.w_x, chunk)) {}
 
-  __device__ __forceinline__ BackThroughValues(const ValueGrads& grads, const Sweep&) : grads(grads) {}
+  __device__ __forceinline__ void fetch_with_values(const Chunk& chunk) { x_reader.copy(memory.extras[0], chunk); }
 
-  __device__ __forceinline__ void take(OutputRows& rows, Tile<kWidth>& grad_o, Inputs& inputs, const Chunk& chunk) {
-    RankSum grad_x;
-    for_own_rows([&](int i) {
-      const Floats &x = inputs.x[i], weight = chunk.weight(chunk.problem.per_head.w_x, i);
-      const Floats grad_v = chunk.has_row(i) ? rows.read(own_row(i), own_col()) : Floats{};
-      const Floats grad_out = widen<T>(grad_o.vector(own_row(i), own_col()));
-      w_x[i] = each([&](int j) { return fmaf(grad_v[j], x[j], w_x[i][j]); });
-      skip = each([&](int j) { return fmaf(grad_out[j], weight[j] * x[j], skip[j]); });
-      grad_x.add(chunk, i, each([&](int j) { return grad_v[j] * weight[j]; }),
-                 [&](const Floats& sum) { store_token<T>(grads.x, chunk, i, sum); });
-    });
+  __device__ __forceinline__ void begin(const Operand<T, kRows>& grad_o, const Projection<T>& project,
+                                        const Chunk& chunk) {
+    x = read_tokens<T>(memory.extras[0], chunk);
+    const Operand<T, kRows> v = project(x);
+    v.write(memory.extras[1]);
+    const RowDots own(grad_o, v);
+    repeat<2>([&](int half) { grad_skip[half] += own.dots[half][half]; });
   }
 
-  __device__ __forceinline__ void finish(OutputRows& staging, const Chunk& first) {
-    store_share(grads.w_x, w_x, staging, first);
-    store_share(grads.skip, {skip}, staging, first);
+  __device__ __forceinline__ void weigh(Sums<kRows>& pairs, const Chunk& chunk) {
+    Sums<kRows> grad_pairs;
+    start_from_tiles<T, Major::kWidth>(grad_pairs, memory.extras[1], memory.values);
+    warpgroup::finish(pairs, grad_pairs);
+
+    float as_query[kRows / 4] = {};
+    repeat<2>([&](int half) { now[half] = later[half] = 0; });
+    memory.decays.weigh<kSide>(pairs, chunk, [&](int half, int i, Decays::Pair pair) {
+      float grad = pairs.at(half, i) * grad_pairs.at(half, i);
+      if (chunk.paired) grad = fmaf(pairs.at(half, i | 1), grad_pairs.at(half, i | 1), grad);
+      now[half] += pair.same_token ? grad : 0;
+      later[half] = fmaf(grad, pair.decay, later[half]);
+      as_query[i] = fmaf(pair.same_token ? 0 : grad, pair.weight, as_query[i]);
+    });
+    memory.column_sums.put(as_query, chunk.paired);
+  }
+
+  __device__ __forceinline__ void take(Columns& grad_v, const Chunk& chunk) {
+    ChunkGrads& found = grads.chunks[chunk.head_number() * window.count + chunk.index - window.first];
+    memory.column_sums.store(found.as_query);
+    float own[4] = {now[0], now[1], later[0], later[1]};
+    (lane_col() < 4 ? found.now : found.later_in_pairs)[Columns::row(lane() % 2)] = scattered_sum<1>(own);
+    grad_v.for_each([&](float& grad, int half, int i) {
+      grad_w_x.at(half, i) = fmaf(grad, token_value(x, chunk, half, i), grad_w_x.at(half, i));
+      grad *= w_x.at(half, i);
+    });
+    grad_x_writer.write(grad_v, chunk);
+  }
+
+  __device__ __forceinline__ void finish(const Chunk& chunk) {
+    store_share(grads.w_x, grad_w_x, chunk);
+    ByRank skip;
+    repeat<2>([&](int half) {
+      const float sum = warp_sum<kLanesPerRow>(grad_skip[half]);
+      if (lane_col() == 0) skip.at(half, 0) = sum;
+    });
+    store_share(grads.skip, skip, chunk);
   }
 };
 

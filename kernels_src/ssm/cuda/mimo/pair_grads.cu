@@ -1,9 +1,9 @@
-// The gradients of q and k, and of all that they and M are made of. With G = grad_o @ v.T,
+// The gradients of q and k, and of all that they are made of. With G = grad_o @ v.T,
 //
 //   grad_q = from_start * (grad_o @ U) + (M * G) @ k          grad_k = later * to_end * (v @ grad_U) + (M * G).T @ q
 //
 // A thread block takes one side of one chunk. It goes through the heads of a group, which share b and c, and keeps the
-// sum of their gradients in registers.
+// sum of their gradients in registers. Those are transposed, so each head's q and k are made in registers as well.
 #include <utility>
 
 #include "decays.cuh"
@@ -14,242 +14,232 @@ namespace hk::ssm::mimo {
 namespace {
 
 struct PairMemory {
-  Tile<kStates> own_copy, other_copy, own;
-  struct Factors {
-    Tile<kStates> other, state;
-    Tile<kWidth> own_values, other_values;
-  };
-  union {
-    Factors factors;
-    Staging<kStates, 8> grads;
-  };
+  Tile<kStates> own, other;                     // c and b, or b and c
+  Tile<64> state[kBands], other_state[kBands];  // U and its gradient, or the other way round
+  Tile<kWidth> own_values, other_values;
+  Tile<kRows> pairs;
   Decays decays;
+  ColumnSums column_sums;
 };
 static_assert(sizeof(PairMemory) <= 99 * 1024);
 
 template <class T, Side kSide>
 class SideOfChunk {
   static constexpr bool kQueries = kSide == Side::kQueries;
-  using RoundedState = Operand<T, kStates>;
+  using OwnBias = Bias<T, true>;
 
  public:
-  __device__ __forceinline__ SideOfChunk(PairMemory& memory, Form form, const Problem& problem, const PairGrads& pairs)
+  // `first` is of the first head.
+  __device__ __forceinline__ SideOfChunk(PairMemory& memory, const PairGrads& pairs, const Chunk& first)
       : memory_(memory),
-        form_(form),
-        problem_(problem),
+        problem_(first.problem),
         pairs_(pairs),
-        results_(kQueries ? pairs.queries : pairs.keys) {}
+        results_(kQueries ? pairs.queries : pairs.keys),
+        first_(first),
+        x_reader_(RowReader<T>::by_row(problem_.x, first, CopyShare::of_block())),
+        grad_o_reader_(RowReader<T>::by_row(pairs.grad_o, first, CopyShare::of_block())),
+        angle_reader_(first) {}
 
-  __device__ __forceinline__ void run(int sample, int index, int group, int split) {
-    const int group_heads = problem_.heads / problem_.groups, first = group * group_heads;
-    const int begin = first + group_heads * split / pairs_.splits,
-              end = first + group_heads * (split + 1) / pairs_.splits;
-    const Chunk any_head{form_, problem_, sample, begin, index};
-    copy_vectors<T>(memory_.own_copy, kQueries ? problem_.c : problem_.b, any_head, group);
-    copy_vectors<T>(memory_.other_copy, kQueries ? problem_.b : problem_.c, any_head, group);
-    wait_for_copies();
+  __device__ __forceinline__ void run(int end, int group, int split) {
+    fetch(first_);
+    TokenScalars scalars(first_);
+    load_w_x(first_);
+    load_vectors(first_);
 #pragma unroll 1
-    for (int head = begin; head < end; ++head) {
-      const Chunk chunk{form_, problem_, sample, head, index};
-      ChunkGrads& scalars = pairs_.chunks[head_number(chunk) * pairs_.window.count + index - pairs_.window.first];
-      prepare(chunk, scalars);
-      if (head + 1 < end) announce({form_, problem_, sample, head + 1, index});
-      multiply(scalars);
-      turn_back(chunk);
+    for (int head = first_.head; head < end; ++head) {
+      const Chunk chunk = chunk_of(head);
+      ChunkGrads& found = pairs_.chunks[chunk.head_number() * pairs_.window.count + chunk.index - pairs_.window.first];
+      memory_.decays.set(scalars);
+      wait_for_copies();
+      project_values();
+      share_tiles();
+
+      // Unless rows are paired, the angles are too many to hold during the products.
+      Angles angles = chunk.paired ? angle_reader_.read(chunk, 0) : Angles{};
+      const OwnBias own_bias(kQueries ? problem_.per_head.c_bias : problem_.per_head.b_bias, chunk);
+      const OwnBias other_bias(kQueries ? problem_.per_head.b_bias : problem_.per_head.c_bias, chunk);
+      compare_states(chunk, found);
+      Columns grads[kBands];
+      multiply_values(grads, chunk);
+      share_tiles();
+
+      if (!chunk.paired) angles = angle_reader_.read(chunk, 0);
+      const Chunk next = chunk_of(min(head + 1, end - 1));
+      x_reader_.move(problem_.x.head_stride), grad_o_reader_.move(pairs_.grad_o.head_stride);
+      if (head + 1 < end) fetch(next);
+      float through_state[kRows / 4] = {};
+      add_band(0, grads[0], angles, own_bias, other_bias, through_state, chunk);
+      scalars = TokenScalars(next), load_w_x(next);
+      add_band(1, grads[1], angle_reader_.read(chunk, 1), own_bias, other_bias, through_state, chunk);
+      angle_reader_.next_head(chunk);
+      if (head + 1 < end) angle_reader_.announce(next);
+      const float* decays = kQueries ? memory_.decays.from_start : memory_.decays.to_end;
+      memory_.column_sums.put(through_state, chunk.paired, [&](int row) { return decays[row]; });
       __syncthreads();
-      if (results_.bias) store_bias_grad(chunk);
+      memory_.column_sums.store(found.through_state[int(kSide)]);
     }
-    store_sums(any_head, group, split);
+    store_sums(first_, group, split);
   }
 
  private:
-  __device__ __forceinline__ int64_t head_number(const Chunk& chunk) const {
-    return int64_t(chunk.sample) * problem_.heads + chunk.head;
+  __device__ __forceinline__ Chunk chunk_of(int head) const {
+    return {static_cast<const Form&>(first_), problem_, first_.sample, head, first_.index};
   }
   __device__ __forceinline__ int window_tokens() const { return pairs_.window.count * problem_.chunk_tokens(); }
-  __device__ __forceinline__ int token_in_window(const Chunk& chunk, int i) const {
-    return chunk.token(i) - pairs_.window.first * problem_.chunk_tokens();
+  __device__ __forceinline__ int first_in_window(const Chunk& chunk) const {
+    return (chunk.index - pairs_.window.first) * chunk.token(kRows);
+  }
+  __device__ __forceinline__ Tile<kWidth>& values() const {
+    return kQueries ? memory_.other_values : memory_.own_values;
   }
 
-  __device__ __forceinline__ const uint4* state_before(const Chunk& chunk) const {
-    return pairs_.states + chunk_state_offset(chunk, pairs_.window, chunk.index);
-  }
-
-  // Before the chunk for the queries, and after it for the keys.
-  __device__ __forceinline__ const uint4* grad_state(const Chunk& chunk) const {
-    return pairs_.grad_states + chunk_state_offset(chunk, pairs_.window, chunk.index + !kQueries);
-  }
-
-  __device__ __forceinline__ void announce(const Chunk& chunk) const {
-    prefetch((kQueries ? state_before(chunk) : grad_state(chunk)) + threadIdx.x * kStateVectors / kThreads);
-    Rotation::announce(chunk);
-    const int i = threadIdx.x % kLanesPerTileRow;
-    if (i < kOwnRows && chunk.has_row(i)) prefetch(chunk.row<T>(kQueries ? pairs_.grad_o : problem_.x, i, chunk.head));
-  }
-
-  __device__ __forceinline__ void prepare(const Chunk& chunk, ChunkGrads& scalars) {
-    Tile<kWidth>& values = kQueries ? memory_.factors.other_values : memory_.factors.own_values;
-    copy_values<T>(values, problem_.x, chunk);
-    copy_values<T>(kQueries ? memory_.factors.own_values : memory_.factors.other_values, pairs_.grad_o, chunk);
-    const TokenScalars token_scalars(chunk);
-    Rotation rotation(chunk);
-    RoundedState state = load_rounded<T>(state_before(chunk));
-    RoundedState grad = !kQueries || problem_.angles ? load_rounded<T>(grad_state(chunk)) : RoundedState{};
-
-    const float *b_bias = problem_.per_head.b_bias, *c_bias = problem_.per_head.c_bias;
-    for_own_rows([&](int i) {
-      rotation.move_to(i);
-      prepare_row<T>(memory_.own, memory_.own_copy, kQueries ? c_bias : b_bias, rotation, chunk, i);
-      prepare_row<T>(memory_.factors.other, memory_.other_copy, kQueries ? b_bias : c_bias, rotation, chunk, i);
-    });
-    memory_.decays.set(token_scalars);
-    (kQueries ? state : grad).write(memory_.factors.state);
-    float carried = 0;
-    if constexpr (kQueries) {
-      store_turn(state, grad, scalars);
-    } else {
-      state.for_each_pair([&](uint32_t pair, int half, int i) { carried += pair_dot(pair, grad.pair(half, i)); });
-      carried = warp_sum(carried);
-    }
+  __device__ __forceinline__ void load_vectors(const Chunk& chunk) {
+    VectorReader<T>(kQueries ? problem_.c : problem_.b, chunk).copy(memory_.own, chunk);
+    VectorReader<T>(kQueries ? problem_.b : problem_.c, chunk).copy(memory_.other, chunk);
+    if (!chunk.adjacent) return;
     wait_for_copies();
-    project_values<T>(values, chunk);
-    warpgroup::share_tiles();
-    if (!kQueries && threadIdx.x % kWarpSize == 0) {
-      scalars.total[threadIdx.x / kWarpSize] = carried * memory_.decays.total();
-    }
-  }
-
-  static __device__ __forceinline__ float pair_dot(uint32_t a, uint32_t b) {
-    const float2 first = unpack<T>(a), second = unpack<T>(b);
-    return fmaf(first.x, second.x, first.y * second.y);
-  }
-
-  __device__ __forceinline__ void store_turn(RoundedState& state, RoundedState& grad, ChunkGrads& scalars) const {
-    constexpr int kPartner = kStates / 8;
-#pragma unroll
-    for (int i = 0; i < kPartner; i += 2) {
-      if (4 * i >= problem_.angles) break;
-      float2 sum{};
-      for (int half : {0, 1}) {
-        const float2 e = unpack<T>(state.pair(half, i)), f = unpack<T>(state.pair(half, i + kPartner));
-        const float2 grad_e = unpack<T>(grad.pair(half, i)), grad_f = unpack<T>(grad.pair(half, i + kPartner));
-        sum.x += grad_e.x * f.x - grad_f.x * e.x;
-        sum.y += grad_e.y * f.y - grad_f.y * e.y;
-      }
-      sum = {warp_sum<kWarpSize, kLanesPerRow>(sum.x), warp_sum<kWarpSize, kLanesPerRow>(sum.y)};
-      if (threadIdx.x % kWarpSize < kLanesPerRow) {
-        reinterpret_cast<float2&>(scalars.turn[threadIdx.x / kWarpSize][State::col(i)]) = sum;
-      }
-    }
-  }
-
-  // Leaves the gradient of the own rows in memory_.grads.
-  __device__ __forceinline__ void multiply(ChunkGrads& scalars) {
-    const Decays& decays = memory_.decays;
-    const auto values = Operand<T, kWidth>::read(memory_.factors.own_values);
-    Sums<kRows> dots, grad_dots;
-    warpgroup::start<Major::kDepth>(dots, RoundedState::read(memory_.own), memory_.factors.other);
-    warpgroup::start<Major::kDepth>(grad_dots, values, memory_.factors.other_values);
-    warpgroup::finish(dots, grad_dots);
-
-    float across_tokens[2] = {}, within_token[2] = {}, through_state[2] = {};
-    decays.for_each_pair<kSide>(grad_dots, form_.rank_shift, [&](float& grad, int half, int i, Decays::Pair pair) {
-      const float grad_weight = grad * dots.at(half, i);
-      if (pair.same_token) {
-        within_token[half] += grad_weight;
-      } else {
-        across_tokens[half] = fmaf(grad_weight, kQueries ? pair.weight : pair.decay, across_tokens[half]);
-      }
-      grad *= pair.weight;
-    });
-    const auto weighted = Operand<T, kRows>::rounded(grad_dots);
-
-    Sums<kStates> grads;
-    warpgroup::start<Major::kWidth>(grads, values, memory_.factors.state);
-    RoundedState own = RoundedState::read(memory_.own);
-    const float own_factors[2] = {decays.factors(kSide)[grads.row(0)], decays.factors(kSide)[grads.row(1)]};
-    warpgroup::finish(grads);
-    grads.for_each([&](float& grad, int half, int i) {
-      const float2 both = unpack<T>(own.pair(half, i));
-      through_state[half] = fmaf(grad, i % 2 ? both.y : both.x, through_state[half]);
-      grad *= own_factors[half];
-    });
-    warpgroup::start<Major::kWidth>(grads, weighted, memory_.factors.other);
-
-    for (int half : {0, 1}) {
-      const int row = grads.row(half);
-      const float across = warp_sum<kLanesPerRow>(across_tokens[half]),
-                  through = warp_sum<kLanesPerRow>(through_state[half]);
-      if constexpr (kQueries) {
-        scalars.as_query[row] = across + through * own_factors[half];
-      } else {
-        scalars.as_key[row] = -across * decays.later[row];
-        scalars.as_write[row] = through * own_factors[half];
-        scalars.later[row] = across + through * decays.to_end[row];
-        scalars.now[row] = warp_sum<kLanesPerRow>(within_token[half]);
-      }
-    }
-    warpgroup::finish(grads);
     __syncthreads();
-    memory_.grads.write(grads);
+    for (Tile<kStates>* tile : {&memory_.own, &memory_.other}) {
+      repeat<kBands>([&](int band) { write_band(*tile, band, read_interleaved_band<T>(*tile, band)); });
+    }
   }
 
-  // Takes the gradient back through the rotation.
-  __device__ __forceinline__ void turn_back(const Chunk& chunk) {
-    Rotation rotation(chunk);
-    RankSum grad_phase;
-    __syncthreads();
-    for_own_rows([&](int i) {
-      Pairs grad{memory_.grads.read(own_row(i), own_col()), memory_.grads.read(own_row(i), own_col() + 64)};
-      if (problem_.angles) {
-        const Pairs own = read_pairs<T>(memory_.own, i);
-        const Floats share = each([&](int j) { return grad.second[j] * own.first[j] - grad.first[j] * own.second[j]; });
-        grad_phase.add(chunk, i, share, [&](const Floats& sum) {
-          const int64_t token = head_number(chunk) * window_tokens() + token_in_window(chunk, i);
-          if (chunk.has_angles()) store_floats(results_.phases + token * problem_.angles + own_col(), sum);
-        });
-        rotation.move_to(i);
-        rotation.turn<-1>(grad);
-        if (results_.bias && chunk.has_angles()) {
-          memory_.grads.write(own_row(i), own_col(), grad.first);
-          memory_.grads.write(own_row(i), own_col() + 64, grad.second);
-        }
-      }
-      add_scaled(sums_[i].first, 1, grad.first);
-      add_scaled(sums_[i].second, 1, grad.second);
+  // U is the one before the chunk. So is its gradient for the queries, and for the keys that is the one after.
+  __device__ __forceinline__ void fetch(const Chunk& chunk) {
+    const uint4* state = pairs_.states + chunk_state_offset(chunk, pairs_.window, chunk.index);
+    const uint4* grad = pairs_.grad_states + chunk_state_offset(chunk, pairs_.window, chunk.index + !kQueries);
+    x_reader_.copy(values(), chunk);
+    grad_o_reader_.copy(kQueries ? memory_.own_values : memory_.other_values, chunk);
+    copy_rounded(memory_.state, kQueries ? state : grad, kBands);
+    copy_rounded(memory_.other_state, kQueries ? grad : state, kQueries ? ceil_div(chunk.angles, 32) : kBands);
+  }
+
+  __device__ __forceinline__ void load_w_x(const Chunk& chunk) {
+    if (!problem_.per_head.w_x) return;
+    const CopyShare share = CopyShare::of_block();
+    const unsigned rank = min(chunk.rank(share.row), chunk.ranks - 1), col = min(int(share.tile_col), chunk.width - 8);
+    const float* first = problem_.per_head.w_x + (unsigned(chunk.head * chunk.ranks + rank) * chunk.width + col);
+    repeat<2>([&](int i) { w_x_[i] = reinterpret_cast<const float4*>(first)[i]; });
+  }
+
+  // Turns the thread's own copies of x into v.
+  __device__ __forceinline__ void project_values() {
+    if (!problem_.per_head.w_x) return;
+    const CopyShare share = CopyShare::of_block();
+    const auto times = [](uint32_t pair, float low, float high) { return Packed<T>::mul(pair, pack<T>(low, high)); };
+    const auto& [low, high] = w_x_;
+    repeat<kRows / 16>([&](int i) {
+      uint4& x = values().template at<uint4>(share.row + 16 * i, share.tile_col);
+      x = {times(x.x, low.x, low.y), times(x.y, low.z, low.w), times(x.z, high.x, high.y), times(x.w, high.z, high.w)};
     });
   }
 
-  __device__ __forceinline__ void store_bias_grad(const Chunk& chunk) {
-    const int angle = threadIdx.x % 64, part = threadIdx.x / 64;
-    const int col = form_.adjacent ? 2 * angle + part : angle + part * problem_.states / 2;
+  // The gradients that depend on U and its gradient alone.
+  __device__ __forceinline__ void compare_states(const Chunk& chunk, ChunkGrads& found) const {
+    float carried = 0;
+    repeat<kBands>([&](int band) {
+      if (kQueries && !turns(chunk, band)) return;
+      const RowDots parts(Band<T>::template read<Major::kWidth>(memory_.other_state[band]),
+                          Band<T>::template read<Major::kWidth>(memory_.state[band]));
+      carried += parts.dots[0][0] + parts.dots[1][1];
+      if (kQueries && parts.in_this_lane())
+        found.turn[first_angle(band) + lane_row()] = parts.dots[0][1] - parts.dots[1][0];
+    });
+    if (!kQueries) found.total[warp()] = warp_sum(carried) * memory_.decays.total();
+  }
+
+  // Leaves M * G in memory_.pairs, and in `grads` the product of the own values and the state.
+  __device__ __forceinline__ void multiply_values(Columns (&grads)[kBands], const Chunk& chunk) {
+    Sums<kRows> pairs;
+    start_from_tiles<T, Major::kDepth>(pairs, memory_.own_values, memory_.other_values);
+    repeat<kBands>(
+        [&](int band) { start_from_tiles<T, Major::kWidth>(grads[band], memory_.state[band], memory_.own_values); });
+    finish<kBands>(pairs);
+    memory_.decays.weigh<kSide>(pairs, chunk);
+    Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
+    finish(grads[0], grads[1]);
+  }
+
+  // Completes a band's gradient, and takes it back through the rotation and the bias.
+  __device__ __forceinline__ void add_band(int band, Columns& grads, const Angles& angles, const OwnBias& own_bias,
+                                           const OwnBias& other_bias, float (&through_state)[kRows / 4],
+                                           const Chunk& chunk) {
+    Band<T> own = read_band<T, true>(memory_.own, band), other = read_band<T, true>(memory_.other, band);
+    own_bias.add_to(own, band), other_bias.add_to(other, band);
+    Rotation<T> rotation;
+    if (turns(chunk, band)) {
+      rotation = Rotation<T>(angles);
+      rotation.turn(own), rotation.turn(other);
+    }
+    grads.for_each([&](float& grad, int part, int i) {
+      const int same = chunk.paired ? i / 2 * 2 : i;
+      through_state[same] = fmaf(grad, own.at(part, i), through_state[same]);
+      grad *= Decays::of_col(memory_.decays.factors(kSide), same);
+    });
+    start<Major::kDepth>(grads, other, memory_.pairs);
+    finish(grads);
+
+    if (turns(chunk, band)) {
+      store_phase_grads(band, grads, own, chunk);
+      rotation.turn_back(grads, chunk);
+    }
+    if (results_.bias) store_bias_grad(band, grads, chunk);
+    grads.for_each([&](float grad, int part, int i) { sums_[band].at(part, i) += grad; });
+  }
+
+  __device__ __forceinline__ void store_phase_grads(int band, Columns& grads, Band<T>& own, const Chunk& chunk) const {
+    const int64_t token = chunk.head_number() * window_tokens() + first_in_window(chunk) + chunk.token(lane_col());
+    float* first = results_.phases + token * chunk.angles + first_angle(band) + lane_row();
+    const auto share = [&](int i) { return fmaf(grads.at(1, i), own.at(0, i), -grads.at(0, i) * own.at(1, i)); };
+    repeat<kRows / 8>([&](int n) {
+      float* target = first + chunk.token(8 * n) * chunk.angles;
+      float sum = share(2 * n);
+      if (chunk.rank_shift == 0) {
+        target[chunk.angles] = share(2 * n + 1);
+      } else {
+        sum += share(2 * n + 1);
+      }
+      if (chunk.rank_shift >= 2) sum += __shfl_xor_sync(kAllLanes, sum, 1);
+      if (chunk.rank_shift >= 3) sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      if (chunk.rank(lane_col()) == 0) *target = sum;
+    });
+  }
+
+  __device__ __forceinline__ void store_bias_grad(int band, Columns& grads, const Chunk& chunk) const {
+    ByRank sums;
+    grads.for_each([&](float grad, int part, int i) { sums.at(part, i) = i < 2 ? grad : sums.at(part, i) + grad; });
     const int64_t number = int64_t(chunk.sample) * pairs_.window.count + chunk.index - pairs_.window.first;
-    float* column = results_.bias + (number * problem_.heads + chunk.head) * problem_.rank * problem_.states + col;
-    sum_over_tokens(memory_.grads, chunk, threadIdx.x, [&](int rank, float sum) {
-      if (2 * angle < problem_.states) column[rank * problem_.states] = sum;
+    const int angle = first_angle(band) + lane_row();
+    float* own = results_.bias + (number * problem_.heads + chunk.head) * (chunk.ranks * chunk.states) +
+                 unsigned(lane_col() * chunk.states + stored_col(chunk, first_angle(0) + lane_row(), 0));
+    sums.reduce(chunk, [&](int part, int rank, float sum) {
+      if (2 * angle < chunk.states)
+        own[int(rank - lane_col()) * chunk.states + stored_col(chunk, 32 * band, part)] = sum;
     });
-    __syncthreads();
   }
 
-  __device__ __forceinline__ void store_sums(const Chunk& chunk, int group, int split) const {
-    for_own_rows([&](int i) {
-      if (!chunk.has_row(i) || !chunk.has_states()) return;
-      const int64_t token =
-          (int64_t(chunk.sample) * pairs_.splits + split) * window_tokens() + token_in_window(chunk, i);
-      float* row =
-          results_.vectors + ((token * problem_.rank + chunk.rank(i)) * problem_.groups + group) * problem_.states;
-      const Pairs ordered = form_.adjacent ? sums_[i].interleaved() : sums_[i];
-      store_floats(row + chunk.state_col(0), ordered.first);
-      store_floats(row + chunk.state_col(1), ordered.second);
+  __device__ __forceinline__ void store_sums(const Chunk& chunk, int group, int split) {
+    const int64_t first = (int64_t(chunk.sample) * pairs_.splits + split) * window_tokens() + first_in_window(chunk);
+    repeat<kRows / 4>([&](int i) {
+      const int token = chunk.token(Columns::col(i)), rank = chunk.rank(Columns::col(i));
+      float* row = results_.vectors + (((first + token) * chunk.ranks + rank) * problem_.groups + group) * chunk.states;
+      repeat<2 * kBands>([&](int n) {
+        const int band = n / 2, part = n % 2, angle = first_angle(band) + lane_row();
+        if (rank < chunk.ranks && 2 * angle < chunk.states)
+          row[stored_col(chunk, angle, part)] = sums_[band].at(part, i);
+      });
     });
   }
 
   PairMemory& memory_;
-  const Form form_;
   const Problem& problem_;
   const PairGrads& pairs_;
   const SideGrads& results_;
-  Pairs sums_[kOwnRows] = {};
+  const Chunk first_;
+  RowReader<T> x_reader_, grad_o_reader_;
+  AngleReader<true> angle_reader_;
+  float4 w_x_[2] = {};
+  Columns sums_[kBands];
 };
 
 // Neighbouring thread blocks read the same states, and meet in L2.
@@ -262,11 +252,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto take = [&](unsigned count) { return int(std::exchange(rest, rest / count) % count); };
   const int index = pairs.window.first + take(pairs.window.count), split = take(pairs.splits),
             group = take(problem.groups);
+  const int group_heads = problem.heads / problem.groups;
+  const auto first_head = [&](int split) { return uniform(group * group_heads + group_heads * split / pairs.splits); };
+  const Chunk first{Form::of<kUsual>(problem), problem, uniform(rest), first_head(split), uniform(index)};
   follow_previous_kernel();
   if (blockIdx.x % 2 == 0) {
-    SideOfChunk<T, Side::kQueries>(memory, Form::of<kUsual>(problem), problem, pairs).run(rest, index, group, split);
+    SideOfChunk<T, Side::kQueries>(memory, pairs, first).run(first_head(split + 1), group, split);
   } else {
-    SideOfChunk<T, Side::kKeys>(memory, Form::of<kUsual>(problem), problem, pairs).run(rest, index, group, split);
+    SideOfChunk<T, Side::kKeys>(memory, pairs, first).run(first_head(split + 1), group, split);
   }
 }
 

@@ -1,90 +1,195 @@
-// From b and c to k and q: the bias and the rotation.
+// From b and c to k and q: the bias and the rotation, in 16-bit arithmetic.
+//
+// In the tiles of q and k, and in U, angle j turns columns j and 64 + j, whatever the pairing. These are its two parts.
+// The angles form two bands of 32, and each warp has eight of each band, so that Mamba-3's one band is shared evenly.
 #pragma once
 
-#include "rows.cuh"
+#include "columns.cuh"
 
 namespace hk::ssm::mimo {
 
-// Eight angles' columns of one row.
-struct Pairs {
-  Floats first, second;
+constexpr int kBands = 2;
 
-  // From the order in memory to the order in tiles, for adjacent pairing.
-  __device__ __forceinline__ Pairs separated() const {
-    const auto column = [&](int n) { return n < kVectorSize ? first[n] : second[n - kVectorSize]; };
-    return {each([&](int j) { return column(2 * j); }), each([&](int j) { return column(2 * j + 1); })};
-  }
-
-  __device__ __forceinline__ Pairs interleaved() const {
-    const auto column = [&](int n) { return n % 2 ? second[n / 2] : first[n / 2]; };
-    return {each(column), each([&](int j) { return column(j + kVectorSize); })};
-  }
-};
-
-template <class T>
-__device__ __forceinline__ Pairs read_pairs(Tile<kStates>& tile, int i) {
-  return {widen<T>(tile.vector(own_row(i), own_col())), widen<T>(tile.vector(own_row(i), own_col() + 64))};
+__device__ __forceinline__ int first_angle(int band) { return 32 * band + 8 * warp(); }
+__device__ __forceinline__ bool turns(const Form& form, int band) {
+  return 32 * band + 32 <= form.angles || (32 * band < form.angles && first_angle(band) < form.angles);
 }
 
-// The thread's angles. Loads start at construction.
-class Rotation {
+// The column in memory.
+__device__ __forceinline__ int stored_col(const Chunk& chunk, int angle, int part) {
+  return chunk.adjacent ? 2 * angle + part : angle + part * (chunk.states / 2);
+}
+
+// Copies b or c. With adjacent pairing, the parts of eight angles stay interleaved in their two places.
+template <class T>
+class VectorReader {
  public:
-  __device__ __forceinline__ explicit Rotation(const Chunk& chunk) : chunk_(chunk) {
-    for_own_rows([&](int i) { angles_[i] = wanted(chunk, i) ? load_floats(source(chunk, i)) : Floats{}; });
-  }
+  __device__ __forceinline__ VectorReader(const Rows& rows, const Chunk& chunk)
+      : reader_(rows, chunk, chunk.head / (chunk.problem.heads / chunk.problem.groups), CopyShare::of_block(),
+                chunk.rank_shift, stored_col(chunk, angle(), 0), 2 * angle() < chunk.states) {}
 
-  static __device__ __forceinline__ void announce(const Chunk& chunk) {
-    for_own_rows([&](int i) {
-      if (wanted(chunk, i)) prefetch(source(chunk, i));
-    });
-  }
-
-  // Rows are visited in order.
-  __device__ __forceinline__ void move_to(int i) {
-    if (!chunk_.begins_token(i) || chunk_.problem.angles == 0) return;
-#pragma unroll
-    for (int j = 0; j < kVectorSize; ++j) __sincosf(angles_[i][j], &sin_[j], &cos_[j]);
-  }
-
-  template <int kDirection = 1>
-  __device__ __forceinline__ void turn(Pairs& pairs) const {
-    if (!chunk_.has_angles()) return;
-    const auto& [e, f] = pairs;
-    pairs = {each([&](int j) { return e[j] * cos_[j] - kDirection * f[j] * sin_[j]; }),
-             each([&](int j) { return f[j] * cos_[j] + kDirection * e[j] * sin_[j]; })};
+  __device__ __forceinline__ void copy(Tile<kStates>& tile, const Chunk& chunk) const {
+    reader_.copy(tile, chunk, chunk.adjacent ? 8 : chunk.states / 2);
   }
 
  private:
-  static __device__ __forceinline__ bool wanted(const Chunk& chunk, int i) {
-    return chunk.begins_token(i) && chunk.has_angles() && chunk.has_token(i);
-  }
+  static __device__ __forceinline__ int angle() { return CopyShare::of_block().tile_col; }
 
-  static __device__ __forceinline__ const float* source(const Chunk& chunk, int i) {
-    return chunk.problem.phases + chunk.dense(chunk.token(i)) * chunk.problem.angles + own_col();
-  }
-
-  const Chunk& chunk_;
-  Floats angles_[kOwnRows], cos_ = {}, sin_ = {};
+  RowReader<T> reader_;
 };
 
-// Makes one row of q or k from a copy of c or b, which may be the same tile.
-template <class T>
-__device__ __forceinline__ void prepare_row(Tile<kStates>& tile, Tile<kStates>& copy, const float* bias,
-                                            const Rotation& rotation, const Chunk& chunk, int i) {
-  const Problem& problem = chunk.problem;
-  Pairs pairs = read_pairs<T>(copy, i);
-  if (bias && chunk.has_states()) {
-    const float* row =
-        bias + int64_t(chunk.head * problem.rank + min(chunk.rank(i), problem.rank - 1)) * problem.states;
-    add_scaled(pairs.first, 1, load_floats(row + chunk.state_col(0)));
-    add_scaled(pairs.second, 1, load_floats(row + chunk.state_col(1)));
+// A warp holds its eight angles of a band as one matrix for each part and each eight rows: pair(part, 2 * n) is of
+// the rows from 8 * n on. A thread has two angles of one row in it, or if kTransposed, one angle of two rows.
+template <bool kTransposed>
+struct BandLayout {
+  static __device__ __forceinline__ int row(int i) { return kTransposed ? lane_col() + i : lane_row(); }
+  static __device__ __forceinline__ int angle(int band, int i) {
+    return first_angle(band) + (kTransposed ? lane_row() : lane_col() + i);
   }
-  const auto put = [&](Pairs ordered) {
-    rotation.turn(ordered);
-    tile.vector(own_row(i), own_col()) = narrow<T>(ordered.first);
-    tile.vector(own_row(i), own_col() + 64) = narrow<T>(ordered.second);
-  };
-  chunk.adjacent ? put(pairs.separated()) : put(pairs);
+};
+
+template <class T>
+using Band = Operand<T, kRows>;
+
+__device__ __forceinline__ uint32_t band_address(const Tile<kStates>& tile, int band, int slice, unsigned matrix,
+                                                 unsigned row) {
+  return tile.address() + tile.offset(matrix / 2 * 8 + row, matrix % 2 * 64 + first_angle(band)) +
+         16 * slice * kSwizzleBytes;
 }
+
+template <class T, bool kTransposed>
+__device__ __forceinline__ Band<T> read_band(const Tile<kStates>& tile, int band) {
+  Band<T> values;
+  repeat<kRows / 16>([&](int slice) {
+    sm80::load_matrices<kTransposed>(values.slices[slice], band_address(tile, band, slice, lane() / 8, lane() % 8));
+  });
+  return values;
+}
+
+// The same, not transposed, from parts that are interleaved.
+template <class T>
+__device__ __forceinline__ Band<T> read_interleaved_band(Tile<kStates>& tile, int band) {
+  Band<T> values;
+  const unsigned col = lane_col() / 4 * 64 + first_angle(band) + lane_col() % 4 * 2;
+  repeat<kRows / 8>([&](int n) {
+    const uint2 four = tile.at<uint2>(8 * n + lane_row(), col);
+    values.pair(0, 2 * n) = __byte_perm(four.x, four.y, 0x5410);
+    values.pair(1, 2 * n) = __byte_perm(four.x, four.y, 0x7632);
+  });
+  __syncwarp();
+  return values;
+}
+
+template <class T>
+__device__ __forceinline__ void write_band(Tile<kStates>& tile, int band, const Band<T>& values) {
+  repeat<kRows / 16>([&](int slice) {
+    write_matrices(values.slices[slice],
+                   [&](unsigned matrix, unsigned row) { return band_address(tile, band, slice, matrix, row); });
+  });
+}
+
+// The thread's share of b_bias or c_bias.
+template <class T, bool kTransposed>
+struct Bias {
+  using Layout = BandLayout<kTransposed>;
+  uint32_t pairs[kBands][2] = {};
+
+  __device__ __forceinline__ Bias(const float* all, const Chunk& chunk) {
+    if (!all) return;
+    const unsigned first_row = chunk.head * chunk.ranks + chunk.rank(Layout::row(0));
+    const float* first = all + (first_row * chunk.states + stored_col(chunk, Layout::angle(0, 0), 0));
+    repeat<kBands * 2>([&](int n) {
+      const int band = n / 2, part = n % 2;
+      const auto value = [&](int i) {
+        const bool exists = chunk.rank(Layout::row(i)) < chunk.ranks && 2 * Layout::angle(band, i) < chunk.states;
+        const int ranks = kTransposed ? chunk.rank(i) : 0, angles = 32 * band + (kTransposed ? 0 : i);
+        return exists ? first[ranks * chunk.states + stored_col(chunk, angles, part)] : 0;
+      };
+      pairs[band][part] = pack<T>(value(0), value(1));
+    });
+  }
+
+  __device__ __forceinline__ void add_to(Band<T>& values, int band) const {
+    values.for_each_pair([&](uint32_t& pair, int part, int) { pair = Packed<T>::add(pair, pairs[band][part]); });
+  }
+};
+
+struct Angles {
+  float2 radians[kRows / 8];
+};
+
+// Reads the thread's angles of one head. Rows past the last token get that token's.
+template <bool kTransposed>
+class AngleReader {
+  using Layout = BandLayout<kTransposed>;
+
+ public:
+  __device__ __forceinline__ explicit AngleReader(const Chunk& chunk)
+      : source_(chunk.problem.phases + chunk.dense_start() * chunk.angles + Layout::angle(0, 0),
+                chunk.problem.heads * chunk.angles) {}
+
+  __device__ __forceinline__ Angles read(const Chunk& chunk, int band) const {
+    Angles angles{};
+    if (!turns(chunk, band)) return angles;
+    const int first = chunk.first_token() + chunk.token(Layout::row(0));
+    const auto source = [&](int tokens) {
+      return source_.at(min(first + tokens, chunk.problem.length - 1)) + 32 * band;
+    };
+    repeat<kRows / 8>([&](int n) {
+      float2& both = angles.radians[n];
+      if constexpr (kTransposed) {
+        both.x = *source(chunk.token(8 * n));
+        both.y = chunk.rank_shift > 0 ? both.x : *source(8 * n + 1);
+      } else {
+        both = *reinterpret_cast<const float2*>(source(chunk.token(8 * n)));
+      }
+    });
+    return angles;
+  }
+
+  // Brings the first band's angles to L2.
+  __device__ __forceinline__ void announce(const Chunk& chunk) const {
+    const int token = chunk.first_token() + threadIdx.x;
+    if (threadIdx.x < chunk.token(kRows) && token < chunk.problem.length && chunk.angles) prefetch(source_.at(token));
+  }
+
+  __device__ __forceinline__ void next_head(const Form& form) { source_.move(form.angles); }
+
+ private:
+  Cursor<const float> source_;
+};
+
+template <class T>
+struct Rotation {
+  uint32_t cos[kRows / 8], sin[kRows / 8];
+
+  Rotation() = default;
+
+  __device__ __forceinline__ explicit Rotation(const Angles& angles) {
+    repeat<kRows / 8>([&](int n) {
+      const auto [first, second] = angles.radians[n];
+      cos[n] = pack<T>(__cosf(first), __cosf(second)), sin[n] = pack<T>(__sinf(first), __sinf(second));
+    });
+  }
+
+  __device__ __forceinline__ void turn(Band<T>& values) const {
+    using Math = Packed<T>;
+    repeat<kRows / 8>([&](int n) {
+      const uint32_t e = values.pair(0, 2 * n), f = values.pair(1, 2 * n);
+      values.pair(0, 2 * n) = Math::fma(e, cos[n], Math::neg(Math::mul(f, sin[n])));
+      values.pair(1, 2 * n) = Math::fma(f, cos[n], Math::mul(e, sin[n]));
+    });
+  }
+
+  __device__ __forceinline__ void turn_back(Columns& grads, const Form& form) const {
+    repeat<kRows / 4>([&](int i) {
+      const float2 cosines = unpack<T>(cos[i / 2]), sines = unpack<T>(sin[i / 2]);
+      const bool second = i % 2 && !form.paired;
+      const float c = second ? cosines.y : cosines.x, s = second ? sines.y : sines.x;
+      const float e = grads.at(0, i), f = grads.at(1, i);
+      grads.at(0, i) = fmaf(e, c, f * s), grads.at(1, i) = fmaf(f, c, -e * s);
+    });
+  }
+};
 
 }  // namespace hk::ssm::mimo

@@ -152,6 +152,7 @@ class Backward {
     for (float*& carry : carries_) arrays(carry, spans_ > window_spans_ ? p.all_heads() * p.state_size() : 0);
     arrays(grad_o_, gated_ ? all_tokens * p.rank * p.width : 0);
     arrays(pairs_.chunks, p.all_heads() * window_chunks());
+    values_.chunks = pairs_.chunks;
     for (const auto& [side, bias] :
          {std::pair{&pairs_.queries, p.per_head.c_bias}, {&pairs_.keys, p.per_head.b_bias}}) {
       arrays(side->vectors, p.batch * window_tokens() * pairs_.splits * p.rank * p.groups * p.states);

@@ -9,54 +9,71 @@ namespace {
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kPatchRows = 8, kPatchCols = 4;  // of the state, in a thread
 
-// The token's vectors in shared memory, each [rank, padded size]. The padding of q and k is zero.
+constexpr int kColumnThreads = 64;  // that make the vectors of one rank
+
+struct Token {
+  int heads, group_heads, rank, width, states, angles;
+  bool split;
+  Source x, z, b, c, dt, log_decay, trap, omega, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w;
+  void* y;
+  Dtype dtype;
+};
+
+// The token's vectors in shared memory, most of them [rank, padded size]. The padding of q and k is zero.
 struct Vectors {
   int width, states;
   float *q, *k, *k_prev;
   float *v, *v_prev;  // times their weights in the trapezoid rule
   float *o, *factor;  // what each o is multiplied by, but for the norm's own scale
+  float *x, *phase;   // to be carried, once all ranks have read the old ones
 
-  HK_HOST_DEVICE Vectors(const Sizes& sizes, float* memory)
-      : width(round_up(int(sizes.width), kPatchRows)), states(round_up(int(sizes.states), kPatchCols)) {
-    const int keys = sizes.rank * states, values = sizes.rank * width;
+  HK_HOST_DEVICE Vectors(const Token& token, float* memory)
+      : width(round_up(token.width, kPatchRows)), states(round_up(token.states, kPatchCols)) {
+    const int keys = token.rank * states, values = token.rank * width;
     q = memory, k = q + keys, k_prev = k + keys, v = k_prev + keys, v_prev = v + values, o = v_prev + values;
-    factor = o + values;
+    factor = o + values, x = factor + values, phase = x + width;
   }
 
-  HK_HOST_DEVICE int floats(int rank) const { return rank * (4 * width + 3 * states); }
+  HK_HOST_DEVICE int floats(int rank) const { return rank * (4 * width + 3 * states) + width + states / 2; }
 };
 
 class HeadStep {
  public:
-  __device__ __forceinline__ HeadStep(const Step& step, const StepState& state, float* memory)
-      : step_(step),
+  __device__ __forceinline__ HeadStep(const Token& token, const StepState& state, float* memory)
+      : token_(token),
         state_(state),
-        vectors_(step.sizes, memory),
-        rank_(step.sizes.rank),
-        width_(step.sizes.width),
-        states_(step.sizes.states),
-        sample_(blockIdx.x / unsigned(step.sizes.heads)),
-        head_(blockIdx.x % unsigned(step.sizes.heads)) {}
+        vectors_(token, memory),
+        rank_(token.rank),
+        width_(token.width),
+        states_(token.states),
+        sample_(blockIdx.x / token.heads),
+        head_(blockIdx.x % token.heads) {}
 
-  __device__ __forceinline__ void run(void* y) {
-    Patch first;
-    load(first, warp() * kPatchRows, lane() * kPatchCols);
-    const float log_decay = value_at(step_.log_decay, sample_, head_), dt = value_at(step_.dt, sample_, head_);
-    const float trap = value_at(step_.trap, sample_, head_);
-    make_keys(dt);
-    const float decay = expf(log_decay), now = step_.trap.data ? sigmoid(trap) : 1;
-    make_values(now * dt, (1 - now) * dt * decay);
+  __device__ __forceinline__ void run() {
+    const auto log_decay = token_.log_decay.at(sample_, head_);
+    Patch patch;
+    load(patch, warp() * kPatchRows, lane() * kPatchCols);
+#pragma unroll 1
+    for (int rank = threadIdx.x / kColumnThreads; rank < rank_; rank += kThreads / kColumnThreads) {
+#pragma unroll 1
+      for (int i = threadIdx.x % kColumnThreads; i < max(vectors_.width, vectors_.states / 2); i += kColumnThreads) {
+        make_vectors(rank, i, log_decay);
+      }
+    }
+    const float decay = __expf(log_decay);
     __syncthreads();
+#pragma unroll 1
     for (int row = warp() * kPatchRows; row < width_; row += kWarps * kPatchRows) {
+#pragma unroll 1
       for (int base = 0; base < states_; base += kWarpSize * kPatchCols) {
         const int col = base + lane() * kPatchCols;
-        if (base > 0 || row >= kWarps * kPatchRows) load(first, row, col);
-        update(first, row, col, decay);
-        read_out(first, row, col);
+        if (base > 0 || row >= kWarps * kPatchRows) load(patch, row, col);
+        update(patch, row, col, decay);
+        read_out(patch, row, col);
       }
     }
     __syncthreads();
-    finish(y, dt);
+    finish();
   }
 
  private:
@@ -67,58 +84,55 @@ class HeadStep {
 
   static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-  // 1 if absent.
-  __device__ __forceinline__ float weight(const View& weights, int first, int second = 0) const {
-    return value_at(weights, head_, first, second) + !weights.data;
-  }
-
-  static __device__ __forceinline__ uint32_t advanced(float phase, float rate, float dt) {
-    return to_fixed(phase * (1 / kPi)) + to_fixed(tanhf(rate) * dt);
-  }
-
-  __device__ __forceinline__ float& phase(int angle) const {
-    return state_.phase[blockIdx.x * step_.sizes.angles + angle];
-  }
+  __device__ __forceinline__ float* phase() const { return state_.phase + int64_t(blockIdx.x) * token_.angles; }
   __device__ __forceinline__ float* x_prev() const { return state_.x_prev + int64_t(blockIdx.x) * width_; }
 
-  __device__ __forceinline__ void make_values(float now, float before) {
-    for (int i = threadIdx.x; i < rank_ * vectors_.width; i += kThreads) {
-      const int rank = i / vectors_.width, col = min(i % vectors_.width, width_ - 1);
-      const float x = value_at(step_.x, sample_, head_, col), z = value_at(step_.z, sample_, head_, col);
-      const float w_x = weight(step_.w_x, rank, col), w_z = weight(step_.w_z, rank, col);
-      const float factor = weight(step_.w_o, rank, col) * weight(step_.norm_w, col);
-      const float skip = value_at(step_.skip, head_), previous = step_.trap.data ? x_prev()[col] : 0;
-      vectors_.v[i] = now * w_x * x, vectors_.v_prev[i] = before * w_x * previous, vectors_.o[i] = skip * w_x * x;
-      vectors_.factor[i] = step_.z.data ? factor * w_z * z * sigmoid(w_z * z) : factor;
-    }
-  }
+  // The ith column of the values, and the ith pair of columns of q and k. An odd last column, and the padding, pair
+  // among themselves. All loads come first: one wait for memory is all that a thread block can afford.
+  __device__ __forceinline__ void make_vectors(int rank, int i, Source::Pending log_decay) {
+    const Token& t = token_;
+    const int half = states_ / 2, group = head_ / t.group_heads, col = min(i, width_ - 1);
+    const bool split = t.split && i < half, turns = i < t.angles;
+    const int cols[2] = {split ? i : 2 * i, split ? i + half : 2 * i + 1};
+    const int first = min(cols[0], states_ - 1), second = min(cols[1], states_ - 1);
+    float* carried = state_.k_prev + ((int64_t(sample_) * rank_ + rank) * t.heads + head_) * states_;
 
-  // A thread makes the two columns of a pair. An odd last column, and the padding, pair among themselves.
-  __device__ __forceinline__ void make_keys(float dt) {
-    const int group = head_ / int(step_.sizes.heads / step_.sizes.groups), pairs = vectors_.states / 2,
-              half = states_ / 2;
-    for (int i = threadIdx.x; i < rank_ * pairs; i += kThreads) {
-      const int rank = i / pairs, pair = i % pairs;
-      const bool split = step_.pairing == Pairing::kSplit && pair < half;
-      const int cols[2] = {split ? pair : 2 * pair, split ? pair + half : 2 * pair + 1};
-      float* stored = state_.k_prev + ((int64_t(sample_) * rank_ + rank) * step_.sizes.heads + head_) * states_;
-      const bool turns = pair < step_.sizes.angles;
-      const float rate = value_at(step_.omega, sample_, head_, turns ? pair : 0), angle = turns ? phase(pair) : 0;
-      float q[2], k[2], k_prev[2], sin, cos;
-      for (int j : {0, 1}) {
-        const int col = min(cols[j], states_ - 1);
-        q[j] = value_at(step_.c, sample_, rank, group, col) + value_at(step_.c_bias, head_, rank, col);
-        k[j] = value_at(step_.b, sample_, rank, group, col) + value_at(step_.b_bias, head_, rank, col);
-        k_prev[j] = step_.trap.data && cols[j] < states_ ? stored[col] : 0;
-        if (cols[j] >= states_) q[j] = k[j] = 0;
-      }
-      sincospif(turns ? int(advanced(angle, rate, dt)) * 0x1p-31f : 0, &sin, &cos);
-      for (int j : {0, 1}) {
-        const int at = rank * vectors_.states + cols[j];
-        const float other = j ? sin : -sin, key = k[j] * cos + k[1 - j] * other;
-        vectors_.q[at] = q[j] * cos + q[1 - j] * other, vectors_.k[at] = key, vectors_.k_prev[at] = k_prev[j];
-        if (state_.k_prev && cols[j] < states_) stored[cols[j]] = key;
-      }
+    const Source::Pending b[] = {t.b.at(sample_, rank, group, first), t.b.at(sample_, rank, group, second)};
+    const Source::Pending c[] = {t.c.at(sample_, rank, group, first), t.c.at(sample_, rank, group, second)};
+    const Source::Pending b_bias[] = {t.b_bias.at(head_, rank, first), t.b_bias.at(head_, rank, second)};
+    const Source::Pending c_bias[] = {t.c_bias.at(head_, rank, first), t.c_bias.at(head_, rank, second)};
+    const auto dt = t.dt.at(sample_, head_), trap = t.trap.at(sample_, head_), skip = t.skip.at(head_);
+    const auto rate = t.omega.at(sample_, head_, turns ? i : 0);
+    const auto x = t.x.at(sample_, head_, col), z = t.z.at(sample_, head_, col);
+    const auto w_x = t.w_x.weight_at(head_, rank, col), w_z = t.w_z.weight_at(head_, rank, col);
+    const auto w_o = t.w_o.weight_at(head_, rank, col), norm_w = t.norm_w.weight_at(head_, col);
+    const float k_prev[2] = {t.trap && cols[0] < states_ ? carried[first] : 0,
+                             t.trap && cols[1] < states_ ? carried[second] : 0};
+    const float angle = turns ? phase()[i] : 0, previous = t.trap ? x_prev()[col] : 0;
+
+    if (i < vectors_.width) {
+      const int at = rank * vectors_.width + i;
+      const float now = t.trap ? sigmoid(trap) : 1, v = w_x * x, gate = w_z * z;
+      vectors_.v[at] = now * dt * v, vectors_.o[at] = skip * v;
+      vectors_.v_prev[at] = (1 - now) * dt * __expf(log_decay) * w_x * previous;
+      vectors_.factor[at] = w_o * norm_w * (t.z ? gate * sigmoid(gate) : 1);
+      if (rank == 0) vectors_.x[i] = x;
+    }
+    if (2 * i >= vectors_.states) return;
+    float q[2], k[2], sin = 0, cos = 1;
+    for (int j : {0, 1}) {
+      q[j] = cols[j] < states_ ? c[j] + c_bias[j] : 0, k[j] = cols[j] < states_ ? b[j] + b_bias[j] : 0;
+    }
+    if (turns) {
+      const uint32_t turned = to_fixed(angle * (1 / kPi)) + to_fixed(tanhf(rate) * dt);
+      sincospif(int(turned) * 0x1p-31f, &sin, &cos);
+      if (rank == 0) vectors_.phase[i] = to_radians(turned);
+    }
+    for (int j : {0, 1}) {
+      const int at = rank * vectors_.states + cols[j];
+      const float other = j ? sin : -sin, key = k[j] * cos + k[1 - j] * other;
+      vectors_.q[at] = q[j] * cos + q[1 - j] * other, vectors_.k[at] = key, vectors_.k_prev[at] = k_prev[j];
+      if (state_.k_prev && cols[j] < states_) carried[cols[j]] = key;
     }
   }
 
@@ -163,10 +177,11 @@ class HeadStep {
     for (auto& values : patch) {
       for (float& value : values) value *= decay;
     }
+#pragma unroll 1
     for (int rank = 0; rank < rank_; ++rank) {
       const int value_at = rank * vectors_.width + row, key_at = rank * vectors_.states + col;
       add_outer(patch, vectors_.v + value_at, vectors_.k + key_at);
-      if (step_.trap.data) add_outer(patch, vectors_.v_prev + value_at, vectors_.k_prev + key_at);
+      if (token_.trap) add_outer(patch, vectors_.v_prev + value_at, vectors_.k_prev + key_at);
     }
     for_each_stored(
         row, col, [&](int i, float4& stored) { stored = reinterpret_cast<float4&>(patch[i]); },
@@ -174,6 +189,7 @@ class HeadStep {
   }
 
   __device__ __forceinline__ void read_out(const Patch& patch, int row, int col) const {
+#pragma unroll 2
     for (int rank = 0; rank < rank_; ++rank) {
       const float4 q =
           col < states_ ? reinterpret_cast<const float4&>(vectors_.q[rank * vectors_.states + col]) : float4{};
@@ -182,38 +198,25 @@ class HeadStep {
       for (int i = 0; i < kPatchRows; ++i) {
         sums[i] = patch[i][0] * q.x + patch[i][1] * q.y + patch[i][2] * q.z + patch[i][3] * q.w;
       }
-      // Each exchange halves the rows that a lane is left with, until four lanes share one.
-#pragma unroll
-      for (int count = kPatchRows / 2; count > 0; count /= 2) {
-        const bool upper = lane() & 4 * count;
-#pragma unroll
-        for (int i = 0; i < count; ++i) {
-          const float kept = upper ? sums[i + count] : sums[i], given = upper ? sums[i] : sums[i + count];
-          sums[i] = kept + __shfl_xor_sync(kAllLanes, given, 4 * count);
-        }
-      }
-      const float sum = warp_sum<4>(sums[0]);
+      const float sum = warp_sum<4>(scattered_sum<4>(sums));
       if (lane() % 4 == 0) vectors_.o[rank * vectors_.width + row + lane() / 4] += sum;
     }
   }
 
-  __device__ __forceinline__ void finish(void* y, float dt) const {
-    if (step_.norm_w.data) {
+  __device__ __forceinline__ void finish() const {
+    if (token_.norm_w) {
       if (warp() < rank_) normalize(warp());
       __syncthreads();
     }
-    for (int angle = threadIdx.x; angle < step_.sizes.angles; angle += kThreads) {
-      phase(angle) = to_radians(advanced(phase(angle), value_at(step_.omega, sample_, head_, angle), dt));
-    }
-    for (int col = threadIdx.x; col < width_; col += kThreads) {
-      float sum = 0;
-      for (int rank = 0; rank < rank_; ++rank) {
-        const int at = rank * vectors_.width + col;
-        sum = fmaf(vectors_.o[at], vectors_.factor[at], sum);
-      }
-      store_value(y, step_.x.dtype, int64_t(blockIdx.x) * width_ + col, sum);
-      if (state_.x_prev) x_prev()[col] = value_at(step_.x, sample_, head_, col);
-    }
+    const int i = threadIdx.x;
+    if (i < token_.angles) phase()[i] = vectors_.phase[i];
+    if (i >= width_) return;
+    float sum = 0;
+#pragma unroll 1
+    for (int at = i; at < rank_ * vectors_.width; at += vectors_.width)
+      sum = fmaf(vectors_.o[at], vectors_.factor[at], sum);
+    store_value(token_.y, token_.dtype, int64_t(blockIdx.x) * width_ + i, sum);
+    if (state_.x_prev) x_prev()[i] = vectors_.x[i];
   }
 
   __device__ __forceinline__ void normalize(int rank) const {
@@ -224,18 +227,19 @@ class HeadStep {
     for (int col = lane(); col < width_; col += kWarpSize) o[col] *= inverse_rms;
   }
 
-  const Step& step_;
+  const Token& token_;
   const StepState& state_;
   const Vectors vectors_;
-  const int rank_, width_, states_, sample_, head_;
+  const int rank_, width_, states_;
+  const unsigned sample_, head_;
 };
-static_assert(kMaxRank <= kWarps);
+static_assert(kMaxRank <= kWarps && kCudaMaxStepSize <= kThreads);
 
 __global__ void __launch_bounds__(kThreads, 3)
-    step_head(const __grid_constant__ Step step, const __grid_constant__ StepState state, void* y) {
+    step_head(const __grid_constant__ Token token, const __grid_constant__ StepState state) {
   extern __shared__ __align__(16) float step_memory[];
   follow_previous_kernel();
-  HeadStep(step, state, step_memory).run(y);
+  HeadStep(token, state, step_memory).run();
 }
 
 }  // namespace
@@ -243,8 +247,33 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 void step(Context& context, const Step& step, const StepState& state, void* y) {
   const Launcher launch(context);
-  const int bytes = mimo::Vectors(step.sizes, nullptr).floats(step.sizes.rank) * sizeof(float);
-  launch(mimo::step_head, {step.sizes.batch * step.sizes.heads, mimo::kThreads, bytes}, step, state, y);
+  const Sizes& s = step.sizes;
+  const mimo::Token token{int(s.heads),
+                          int(s.heads / s.groups),
+                          int(s.rank),
+                          int(s.width),
+                          int(s.states),
+                          int(s.angles),
+                          step.pairing == Pairing::kSplit,
+                          step.x,
+                          step.z,
+                          step.b,
+                          step.c,
+                          step.dt,
+                          step.log_decay,
+                          step.trap,
+                          step.omega,
+                          step.b_bias,
+                          step.c_bias,
+                          step.w_x,
+                          step.w_z,
+                          step.w_o,
+                          step.skip,
+                          step.norm_w,
+                          y,
+                          step.x.dtype};
+  const int bytes = mimo::Vectors(token, nullptr).floats(s.rank) * sizeof(float);
+  launch(mimo::step_head, {s.batch * s.heads, mimo::kThreads, bytes}, token, state);
 }
 
 }  // namespace hk::ssm

@@ -10,139 +10,230 @@
 
 namespace hk::ssm::mimo {
 
-using OutputRows = Staging<kWidth, 4>;
-
 struct SweepMemory {
   struct Stage {
-    union {
-      Tile<kStates> own;
-      OutputRows outputs;
-    };
-    Tile<kStates> other;
-    Tile<kWidth> values;
+    Tile<kStates> own, other;
   } stages[2];
   Tile<kRows> pairs;
+  Tile<kWidth> values;     // x by token, or o's gradient by row
+  Tile<kWidth> extras[2];  // for the Outputs
   Decays decays;
+  ColumnSums column_sums;
 };
 static_assert(sizeof(SweepMemory) <= 99 * 1024);
 
+// Makes v from x.
+template <class T>
+class Projection {
+ public:
+  __device__ __forceinline__ explicit Projection(const Chunk& chunk) {
+    ByRank w_x = ByRank::weights(chunk.problem.per_head.w_x, chunk);
+    repeat<2>([&](int half) { weights_[half] = opaque(pack<T>(w_x.at(half, 0), w_x.at(half, 1))); });
+  }
+
+  __device__ __forceinline__ Operand<T, kRows> operator()(Operand<T, kRows> columns) const {
+    columns.for_each_pair([&](uint32_t& pair, int half, int) { pair = Packed<T>::mul(pair, weights_[half]); });
+    return columns;
+  }
+
+ private:
+  uint32_t weights_[2];
+};
+
+// A thread's copies form three groups a round: the gate's inputs, the next chunk's b and c, and its values.
 template <class T, class Outputs>
 class Sweeper {
   static constexpr Side kSide = Outputs::kSide;
   static constexpr bool kForward = kSide == Side::kQueries;
   using Stage = SweepMemory::Stage;
+  using Values = Operand<T, kRows>;
 
  public:
-  __device__ __forceinline__ Sweeper(SweepMemory& memory, Form form, const Problem& problem, const Sweep& sweep)
-      : memory_(memory), form_(form), problem_(problem), sweep_(sweep) {
-    const unsigned all_heads = problem.all_heads();
-    order_ = blockIdx.x / all_heads, head_ = blockIdx.x % all_heads;
-    piece_ = kForward ? order_ : sweep.pieces - 1 - order_;
-  }
+  __device__ __forceinline__ Sweeper(SweepMemory& memory, Form form, const Problem& problem, const Sweep& sweep,
+                                     const typename Outputs::Arguments& arguments)
+      : memory_(memory),
+        form_(form),
+        problem_(problem),
+        sweep_(sweep),
+        sample_(uniform(blockIdx.x / problem.heads % problem.batch)),
+        head_(uniform(blockIdx.x % problem.heads)),
+        order_(uniform(blockIdx.x / problem.heads / problem.batch)),
+        piece_(kForward ? order_ : sweep.pieces - 1 - order_),
+        first_(sweep.window.first + piece_ * sweep.piece_chunks),
+        count_(min(sweep.piece_chunks, sweep.window.first + sweep.window.count - first_)),
+        own_reader_(kForward ? problem.c : problem.b, chunk_at(0)),
+        other_reader_(kForward ? problem.b : problem.c, chunk_at(0)),
+        value_reader_(kForward ? RowReader<T>::by_token(problem.x, chunk_at(0))
+                               : RowReader<T>::by_row(sweep.grad_o, chunk_at(0), CopyShare::of_warp())),
+        angle_reader_(chunk_at(0)),
+        own_bias_(kForward ? problem.per_head.c_bias : problem.per_head.b_bias, chunk_at(0)),
+        other_bias_(kForward ? problem.per_head.b_bias : problem.per_head.c_bias, chunk_at(0)),
+        project_(chunk_at(0)),
+        skip_(problem.per_head.skip ? problem.per_head.skip[head_] : 0),
+        outputs_(memory, sweep, arguments, chunk_at(0)),
+        scalars_(chunk_at(0)),
+        angles_(angle_reader_.read(chunk_at(0), 0)) {}
 
-  __device__ __forceinline__ void run(const typename Outputs::Arguments& arguments) {
-    const int first = sweep_.window.first + piece_ * sweep_.piece_chunks;
-    const int count = min(sweep_.piece_chunks, sweep_.window.first + sweep_.window.count - first);
-    const int sample = head_ / problem_.heads, head = head_ % problem_.heads,
-              group = head / (problem_.heads / problem_.groups);
-    const auto chunk_at = [&](int step) {
-      return Chunk{form_, problem_, sample, head, kForward ? first + step : first + count - 1 - step};
-    };
-
-    fetch(memory_.stages[0], chunk_at(0), group);
-    TokenScalars scalars(chunk_at(0));
-    const float skip = problem_.per_head.skip ? problem_.per_head.skip[head] : 0;
-    Outputs outputs(arguments, sweep_);
+  __device__ __forceinline__ void run() {
+    fetch_vectors(0);
+    fetch_values(0);
     start_state(chunk_at(0));
+    memory_.decays.set(scalars_);
 
     float log_decay = 0;
 #pragma unroll 1
-    for (int step = 0; step < count; ++step) {
-      const Chunk chunk = chunk_at(step);
-      Stage& stage = memory_.stages[step % 2];
-      prepare(stage, chunk, scalars);
-      warpgroup::share_tiles();
-      if (step + 1 < count) {
-        fetch(memory_.stages[(step + 1) % 2], chunk_at(step + 1), group);
-        scalars = TokenScalars(chunk_at(step + 1));
-      }
+    for (int step = 0; step < count_; ++step) {
+      wait_for_copy_groups<1>();
+      __syncthreads();
+      if (!Outputs::kWanted) fetch_vectors(step + 1);  // no product is long enough to hide this behind
+      prepare(step);
       log_decay += memory_.decays.log_total();
+      wait_for_copy_groups<Outputs::kWanted ? 0 : 1>();
+      __syncwarp();
+      const Values values = kForward ? project_(read_tokens<T>(memory_.values, form_))
+                                     : Values::template read<Major::kWidth>(memory_.values);
       if constexpr (Outputs::kWanted) {
-        advance_with_outputs(stage, chunk, skip, outputs);
+        advance_with_outputs(step, values);
       } else {
-        keep_state(chunk);
-        start_update(stage, Operand<T, kRows>::template read<Major::kWidth>(stage.values));
-        warpgroup::finish(state_);
-        __syncthreads();
+        advance(step, values);
       }
     }
-    outputs.finish(memory_.stages[count % 2].outputs, Chunk{form_, problem_, sample, head, first});
-    finish_state(chunk_at(count - 1), log_decay);
+    outputs_.finish(chunk_at(0));
+    finish_state(chunk_at(count_ - 1), log_decay);
   }
 
  private:
-  __device__ __forceinline__ void fetch(Stage& stage, const Chunk& chunk, int group) const {
-    if (Outputs::kWanted) copy_vectors<T>(stage.own, kForward ? problem_.c : problem_.b, chunk, group);
-    copy_vectors<T>(stage.other, kForward ? problem_.b : problem_.c, chunk, group);
-    copy_values<T>(stage.values, kForward ? problem_.x : sweep_.grad_o, chunk);
-    Rotation::announce(chunk);
+  __device__ __forceinline__ Chunk chunk_at(int step) const {
+    return {form_, problem_, sample_, head_, kForward ? first_ + step : first_ + count_ - 1 - step};
   }
 
-  __device__ __forceinline__ void prepare(Stage& stage, const Chunk& chunk, const TokenScalars& scalars) const {
-    const float *b_bias = problem_.per_head.b_bias, *c_bias = problem_.per_head.c_bias;
-    Rotation rotation(chunk);
-    memory_.decays.set(scalars);
-    wait_for_copies();
-    if (kForward) project_values<T>(stage.values, chunk);
-    if (problem_.angles == 0 && !b_bias && !c_bias) return;
-    for_own_rows([&](int i) {
-      rotation.move_to(i);
-      if (Outputs::kWanted) prepare_row<T>(stage.own, stage.own, kForward ? c_bias : b_bias, rotation, chunk, i);
-      prepare_row<T>(stage.other, stage.other, kForward ? b_bias : c_bias, rotation, chunk, i);
+  __device__ __forceinline__ void fetch_vectors(int step) {
+    if (step < count_) {
+      const Chunk chunk = chunk_at(step);
+      Stage& stage = memory_.stages[step % 2];
+      if (Outputs::kWanted) own_reader_.copy(stage.own, chunk);
+      other_reader_.copy(stage.other, chunk);
+      if (Outputs::kWanted) angle_reader_.announce(chunk);
+    }
+    end_copy_group();
+  }
+
+  __device__ __forceinline__ void fetch_values(int step) {
+    if (step < count_) {
+      const Chunk chunk = chunk_at(step);
+      value_reader_.copy(memory_.values, chunk);
+      outputs_.fetch_with_values(chunk);
+    }
+    end_copy_group();
+  }
+
+  __device__ __forceinline__ void fetch_gate(int step) {
+    outputs_.fetch_gate(chunk_at(step), chunk_at(min(step + 1, count_ - 1)));
+    end_copy_group();
+  }
+
+  // After the last chunk, these two load that chunk's again.
+  __device__ __forceinline__ void fetch_scalars(int step) { scalars_ = TokenScalars(chunk_at(min(step, count_ - 1))); }
+  __device__ __forceinline__ void fetch_angles(int step) {
+    angles_ = angle_reader_.read(chunk_at(min(step, count_ - 1)), 0);
+  }
+
+  // Turns b and c into k and q, in place.
+  __device__ __forceinline__ void prepare(int step) {
+    if (form_.angles == 0 && !problem_.per_head.b_bias && !problem_.per_head.c_bias) return;
+    Stage& stage = memory_.stages[step % 2];
+    repeat<kBands>([&](int band) {
+      const auto biased = [&](Tile<kStates>& tile, const Bias<T, false>& bias) {
+        Band<T> values = form_.adjacent ? read_interleaved_band<T>(tile, band) : read_band<T, false>(tile, band);
+        bias.add_to(values, band);
+        return values;
+      };
+      Band<T> other = biased(stage.other, other_bias_), own{};
+      if (Outputs::kWanted) own = biased(stage.own, own_bias_);
+      if (turns(form_, band)) {
+        const Rotation<T> rotation(band == 0 ? angles_ : angle_reader_.read(chunk_at(step), band));
+        rotation.turn(other);
+        if (Outputs::kWanted) rotation.turn(own);
+      }
+      write_band(stage.other, band, other);
+      if (Outputs::kWanted) write_band(stage.own, band, own);
     });
   }
 
-  __device__ __forceinline__ void advance_with_outputs(Stage& stage, const Chunk& chunk, float skip, Outputs& outputs) {
-    const Decays& decays = memory_.decays;
-    Sums<kRows> pairs, sums;
-    warpgroup::start<Major::kDepth>(pairs, Operand<T, kStates>::read(stage.own), stage.other);
-    warpgroup::finish(pairs);
-    warpgroup::start<Major::kDepth>(sums, keep_state(chunk), stage.own);
-
-    // The skip connection is a weight of each row on itself.
-    decays.for_each_pair<kSide>(pairs, form_.rank_shift, [&](float& dot, int half, int i, Decays::Pair pair) {
-      dot = fmaf(dot, pair.weight, pairs.row(half) == pairs.col(i) ? skip : 0);
-    });
-    Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
-    const auto values = Operand<T, kRows>::template read<Major::kWidth>(stage.values);
-    warpgroup::finish(sums);
-    sums.for_each([&](float& sum, int, int i) { sum *= Decays::of_col(decays.factors(kSide), i); });
-    start_update(stage, values);
-
-    warpgroup::share_tiles();
-    warpgroup::start<Major::kDepth>(sums, values, memory_.pairs);
-    typename Outputs::Inputs inputs(outputs, chunk);
-    warpgroup::finish(state_, sums);
-    stage.outputs.write_transposed(sums);
+  __device__ __forceinline__ void advance(int step, const Values& values) {
+    publish_tiles();
+    __syncwarp();
+    fetch_values(step + 1);
+    fetch_scalars(step + 1);
+    fetch_angles(step + 1);
+    keep_state(chunk_at(step));
+    const Values scaled = prepare_update(values);
     __syncthreads();
-    outputs.take(stage.outputs, stage.values, inputs, chunk);
+    start<Major::kWidth>(state_, scaled, memory_.stages[step % 2].other);
+    memory_.decays.set(scalars_);
+    finish(state_);
   }
 
-  __device__ __forceinline__ void start_update(Stage& stage, Operand<T, kRows> values) {
-    const float* factors = memory_.decays.factors(kForward ? Side::kKeys : Side::kQueries);
+  __device__ __forceinline__ void advance_with_outputs(int step, const Values& values) {
+    const Chunk chunk = chunk_at(step);
+    const Stage& stage = memory_.stages[step % 2];
+    outputs_.begin(values, project_, chunk);
+    share_tiles();
+    Sums<kRows> pairs;
+    start_from_tiles<T, Major::kDepth>(pairs, stage.own, stage.other);
+    outputs_.weigh(pairs, chunk);
+    write_pairs(pairs);
+    publish_tiles();
+
+    Columns sums;
+    fetch_scalars(step + 1);
+    start<Major::kDepth>(sums, keep_state(chunk), stage.own);
+    fetch_gate(step);
+    fetch_vectors(step + 1);
+    const Values scaled = prepare_update(values);
+    finish(sums);
+    sums.for_each([&](float& sum, int, int i) { sum *= factor(kSide, i); });
+    __syncthreads();
+
+    start<Major::kDepth>(sums, values, memory_.pairs);
+    start<Major::kWidth>(state_, scaled, stage.other);
+    fetch_values(step + 1);
+    fetch_angles(step + 1);
+    memory_.decays.set(scalars_);
+    finish(sums, state_);
+    wait_for_copy_groups<2>();
+    __syncwarp();
+    outputs_.take(sums, chunk);
+  }
+
+  // The skip connection is a weight of each row on itself.
+  __device__ __forceinline__ void write_pairs(Sums<kRows>& pairs) {
+    Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
+    __syncwarp();
+    if (!problem_.per_head.skip || lane() >= 16) return;
+    uint16_t& own = memory_.pairs.template at<uint16_t>(16 * warp() + lane(), 16 * warp() + lane());
+    own = pack<T>(unpack<T>(own).x + skip_, 0);
+  }
+
+  __device__ __forceinline__ float factor(Side side, int i) const {
+    return Decays::of_col(memory_.decays.factors(side), form_.paired ? i / 2 * 2 : i);
+  }
+
+  // Decays the state, and returns the values as they are to be added to it.
+  __device__ __forceinline__ Values prepare_update(Values values) {
+    constexpr Side kOther = kForward ? Side::kKeys : Side::kQueries;
     values.for_each_pair([&](uint32_t& pair, int, int i) {
-      const float2 both = unpack<T>(pair);
-      pair = pack<T>(both.x * Decays::of_col(factors, i), both.y * Decays::of_col(factors, i + 1));
+      pair = Packed<T>::mul(pair, pack<T>(factor(kOther, i), factor(kOther, i + 1)));
     });
     const float total = memory_.decays.total();
     state_.for_each([&](float& value, int, int) { value *= total; });
-    warpgroup::start<Major::kWidth>(state_, values, stage.other);
+    return values;
   }
 
   // Stores what the caller wants of the state that the chunk meets, and returns it in 16 bits.
   __device__ __forceinline__ Operand<T, kStates> keep_state(const Chunk& chunk) {
     if (Outputs::kCheckpoints && sweep_.checkpoints && chunk.index % kSpan == 0) {
-      const int64_t number = int64_t(head_) * ceil_div(problem_.chunks, kSpan) + chunk.index / kSpan;
+      const int64_t number = chunk.head_number() * ceil_div(problem_.chunks, kSpan) + chunk.index / kSpan;
       store_state(state_, chunk, sweep_.checkpoints + number * problem_.state_size());
     }
     return keep_rounded(chunk, kForward ? chunk.index : chunk.index + 1);
@@ -161,10 +252,10 @@ class Sweeper {
     const int earlier = sweep_.piece_states ? order_ : 0;
 #pragma unroll 1
     for (int order = sweep_.origin ? -1 : 0; order < earlier; ++order) {
-      const int64_t number = order * problem_.all_heads() + head_;
-      const float* stored =
-          order < 0 ? sweep_.origin + head_ * sweep_.origin_head_stride + piece_ * sweep_.origin_piece_stride
-                    : sweep_.piece_states + number * problem_.state_size();
+      const int64_t number = order * problem_.all_heads() + first.head_number();
+      const float* stored = order < 0 ? sweep_.origin + first.head_number() * sweep_.origin_head_stride +
+                                            piece_ * sweep_.origin_piece_stride
+                                      : sweep_.piece_states + number * problem_.state_size();
       carry_state(state_, first, order < 0 ? 0 : fast_exp2(sweep_.piece_decays[number]), stored);
     }
   }
@@ -175,7 +266,7 @@ class Sweeper {
       stored = sweep_.piece_states + blockIdx.x * problem_.state_size();
       if (threadIdx.x == 0) sweep_.piece_decays[blockIdx.x] = log_decay;
     } else if (order_ == sweep_.pieces - 1) {
-      if (sweep_.end) stored = sweep_.end + head_ * problem_.state_size();
+      if (sweep_.end) stored = sweep_.end + last.head_number() * problem_.state_size();
       if (!kForward) keep_rounded(last, last.index);
     }
     if (stored) store_state(state_, last, stored);
@@ -185,8 +276,18 @@ class Sweeper {
   const Form form_;
   const Problem& problem_;
   const Sweep& sweep_;
-  int head_;           // over the whole batch
-  int piece_, order_;  // counted in time, and in the sweep's direction
+  const int sample_, head_;
+  const int order_, piece_;  // counted in the sweep's direction, and in time
+  const int first_, count_;  // of the piece's chunks
+  const VectorReader<T> own_reader_, other_reader_;
+  const RowReader<T> value_reader_;
+  const AngleReader<false> angle_reader_;
+  const Bias<T, false> own_bias_, other_bias_;
+  const Projection<T> project_;
+  const float skip_;
+  Outputs outputs_;
+  TokenScalars scalars_;
+  Angles angles_;  // of the first band
   State state_;
 };
 
@@ -195,9 +296,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     sweep_chunks(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep,
                  const __grid_constant__ typename Outputs::Arguments arguments) {
   extern __shared__ __align__(1024) char shared_memory[];
+  auto& memory = *reinterpret_cast<SweepMemory*>(shared_memory);
   follow_previous_kernel();
-  Sweeper<T, Outputs>(*reinterpret_cast<SweepMemory*>(shared_memory), Form::of<kUsual>(problem), problem, sweep)
-      .run(arguments);
+  Sweeper<T, Outputs>(memory, Form::of<kUsual>(problem), problem, sweep, arguments).run();
 }
 
 // The last piece has no first pass: nothing comes after it.

@@ -1,0 +1,50 @@
+// Two 16-bit floats in a register, and a warp's 8 x 8 matrices of them.
+//
+// In a matrix, lane l holds row l / 4, and columns 2 * (l % 4) and the next.
+#pragma once
+
+#include "common/cuda/numeric.cuh"
+
+namespace hk {
+
+// Arithmetic on both values at once. Each operation rounds to T.
+template <class T>
+struct Packed {
+  using Native = std::conditional_t<kIsBFloat16<T>, nv_bfloat162, half2>;
+
+  static __device__ __forceinline__ uint32_t add(uint32_t a, uint32_t b) { return bits(__hadd2_rn(of(a), of(b))); }
+  static __device__ __forceinline__ uint32_t mul(uint32_t a, uint32_t b) { return bits(__hmul2_rn(of(a), of(b))); }
+  static __device__ __forceinline__ uint32_t neg(uint32_t a) { return bits(__hneg2(of(a))); }
+  static __device__ __forceinline__ uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    return bits(__hfma2(of(a), of(b), of(c)));
+  }
+
+ private:
+  static __device__ __forceinline__ Native of(uint32_t pair) { return reinterpret_cast<Native&>(pair); }
+  static __device__ __forceinline__ uint32_t bits(Native pair) { return reinterpret_cast<uint32_t&>(pair); }
+};
+
+__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// Writes four matrices to shared memory. row_address(matrix, row) says where 16 bytes go.
+template <class RowAddress>
+__device__ __forceinline__ void write_matrices(const uint32_t (&matrices)[4], RowAddress row_address) {
+  const int lane = threadIdx.x % kWarpSize;
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address(lane / 8, lane % 8)),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
+#else
+#pragma unroll
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(row_address(matrix, lane / 4) + lane % 4 * 4), "r"(matrices[matrix])
+                 : "memory");
+  }
+#endif
+}
+
+}  // namespace hk
