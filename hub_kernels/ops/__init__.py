@@ -1,7 +1,9 @@
 """The ops. Each picks its kernel by its tensors' device, and loads it at the first call."""
 
+from .labels import gemm, linear_bce, linear_bce_step
 from .moe import ClampedGate, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
+from .rowwise import layer_norm, matmul, relu, softmax
 from .ssm import MimoState, causal_conv1d, diagonal_scan, lti_scan, mimo_scan, mimo_state, mimo_step
 
 __all__ = [
@@ -9,12 +11,19 @@ __all__ = [
     "MimoState",
     "causal_conv1d",
     "diagonal_scan",
+    "gemm",
+    "layer_norm",
+    "linear_bce",
+    "linear_bce_step",
     "lti_scan",
+    "matmul",
     "mimo_scan",
     "mimo_state",
     "mimo_step",
     "moe_experts",
     "mra_attention",
     "mra_select_blocks",
+    "relu",
+    "softmax",
     "transpose_experts",
 ]
