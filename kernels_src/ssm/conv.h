@@ -38,6 +38,7 @@ struct Boundaries {
 struct Conv {
   int batch, length, channels, width;
   bool silu;
+  // These views may have strides of any size.
   View x;       // [batch, length, channels], with adjacent channels
   View weight;  // [channels, width]
   View bias;    // [channels], or absent

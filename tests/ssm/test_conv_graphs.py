@@ -87,6 +87,10 @@ def test_strides_past_32_bits(device):
             case = conv_case(device, torch.bfloat16, length=3, slots=slots)
             case.inputs["x"] = wide.as_strided((2, 36, 3), strides).copy_(case.inputs["x"])
             check(case)
+        x, weight, bias, state = conv_case(device, torch.bfloat16, length=2, slots=3).inputs.values()
+        apart = wide.as_strided((2, 36, 3), strides).copy_(state)
+        assert torch.equal(*(ops.causal_conv1d(x, weight, bias, state=one) for one in (apart, state)))
+        assert torch.equal(apart, state)
 
 
 @pytest.mark.gpu

@@ -9,16 +9,22 @@ namespace {
 
 using conv::Conv;
 using mimo_ops::sizes_of;
-using mimo_ops::view;
 
-// Copies the tensor only if its channels are not adjacent. An axis of size 1 gets a stride that spoils no alignment.
+// Never a copy, whatever the strides. An axis of size 1 gets a stride that spoils no alignment.
+View view(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
+  call.check(tensor, name, shape, tensor.scalar_type());
+  View result{tensor.data_ptr(), dtype_of(tensor, name), {}};
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t axis = 0; axis < shape.size(); ++axis) result.strides[axis] = sizes[axis] > 1 ? strides[axis] : 0;
+  return result;
+}
+
+// Copies the tensor only if its channels are not adjacent.
 View tokens(Call& call, const Tensor& tensor, const char* name, const Conv& conv) {
   View result = view(call, tensor, name, {conv.batch, conv.length, conv.channels});
   if (conv.channels > 1 && result.strides[2] != 1) {
     result = {call.dense(tensor), result.dtype, {conv.dense_index(1, 0), conv.channels, 1}};
   }
-  if (conv.batch == 1) result.strides[0] = 0;
-  if (conv.length == 1) result.strides[1] = 0;
   return result;
 }
 
@@ -30,7 +36,7 @@ Conv operands(Call& call, HK_CONV_INPUTS) {
            "expected at most 2^30 rows, tokens and channels, got ", shape_text(sizes), "; split the input");
   Conv conv{int(sizes[0]), int(sizes[1]), int(sizes[2]), int(width), silu};
   conv.weight = view(call, weight, "weight", {conv.channels, width});
-  conv.bias = view(call, bias, "bias", {conv.channels});
+  if (bias) conv.bias = view(call, *bias, "bias", {conv.channels});
   conv.x = tokens(call, x, "x", conv);
   if (boundaries) {
     const int64_t count = sizes_of(*boundaries, "boundaries", 2)[1];

@@ -1,12 +1,23 @@
 // A thread's channels in registers: their values, and their filter.
 #pragma once
 
+#include "common/cuda/numeric.cuh"
 #include "conv.h"
-#include "cuda/mimo/views.cuh"
 
 namespace hk::ssm::conv {
 
-using mimo::value_at;
+// Zero if there is no data. It has no branch, so that the loads of several calls are under way together.
+__device__ __forceinline__ float load_value(const void* data, Dtype dtype, int64_t index) {
+  const int size = data ? size_of(dtype) : 0;
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 4; @p ld.global.b32 %0, [%1];\n"
+      "setp.eq.b32 p, %2, 2; @p ld.global.u16 %0, [%1]; }"
+      : "+r"(bits)
+      : "l"(static_cast<const char*>(data) + index * size), "r"(size));
+  return dtype == Dtype::kFloat16 ? unpack<half>(bits).x
+                                  : __uint_as_float(dtype == Dtype::kBFloat16 ? bits << 16 : bits);
+}
 
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-1.44269504f * x)); }
 
@@ -67,11 +78,15 @@ struct Filter {
   int first_tap;
 
   __device__ __forceinline__ Filter(const Conv& conv, int channel) : first_tap(conv.first_tap()) {
+    const View& weight = conv.weight;
 #pragma unroll
     for (int c = 0; c < Values::kCount; ++c) {
 #pragma unroll
-      for (int k = 0; k < kTaps; ++k) taps[k][c] = value_at(conv.weight, channel + c, max(k - first_tap, 0));
-      bias[c] = value_at(conv.bias, channel + c);
+      for (int k = 0; k < kTaps; ++k) {
+        const int64_t index = (channel + c) * weight.strides[0] + max(k - first_tap, 0) * weight.strides[1];
+        taps[k][c] = load_value(weight.data, weight.dtype, index);
+      }
+      bias[c] = load_value(conv.bias.data, conv.bias.dtype, (channel + c) * conv.bias.strides[0]);
     }
   }
 

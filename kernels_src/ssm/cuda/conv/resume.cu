@@ -1,5 +1,6 @@
 // The tokens that go on from a state, and the state's update: all of a decode step. A thread takes a channel of a row.
 #include "common/cuda/launch.cuh"
+#include "cuda/mimo/views.cuh"
 #include "filter.cuh"
 
 namespace hk::ssm::conv {
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
     const bool past = token < 0;
     const Dtype dtype = past ? slots.dtype : conv.x.dtype;
     const int64_t at = past ? in_state + (state.slots + token) * slots.strides[2] : in_x + token * conv.x.strides[1];
-    return value_at({wanted ? past ? slots.data : conv.x.data : nullptr, dtype, {at}}, 1);
+    return load_value(!wanted ? nullptr : past ? slots.data : conv.x.data, dtype, at);
   };
 
   const Span first = conv.span_at(row, 0), last = conv.last_span(row);
