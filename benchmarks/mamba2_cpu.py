@@ -28,6 +28,7 @@ import hub_kernels
 
 SHAPE = {"hidden_size": 768, "num_heads": 24, "head_dim": 64, "state_size": 128, "n_groups": 1, "vocab_size": 50288}
 DECODE_STEPS = 16
+FIGURES = ("whole input, s", "its CPU time, s", "its peak, MiB", "decode step, ms")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -59,7 +60,7 @@ def cache_argument(model: Any) -> dict[str, Any]:
 
 
 def measure(options: argparse.Namespace, ours: bool) -> tuple[list[float], Any]:
-    """The seconds and the peak of the whole input, the milliseconds of a decode step, and the last token's output."""
+    """The FIGURES, and the last token's output."""
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
@@ -81,14 +82,16 @@ def measure(options: argparse.Namespace, ours: bool) -> tuple[list[float], Any]:
     ctypes.CDLL(None).malloc_trim(0)  # what the warm-up has freed would hide part of the peak
     Path("/proc/self/clear_refs").write_text("5")  # lowers the mark to what is resident now
     before = high_water_mib()
+    start = time.process_time()
     fastest = min(seconds(lambda: run(ids)) for _ in range(options.rounds))
+    busy = (time.process_time() - start) / options.rounds
     peak = high_water_mib() - before
 
     cache = cache_argument(model)
     with torch.no_grad():
         model.eval()(ids[:, :8], **cache)
         step = statistics.median(seconds(lambda: model(ids[:, :1], **cache)) for _ in range(DECODE_STEPS))
-    return [fastest, peak, 1e3 * step], last.numpy()
+    return [fastest, busy, peak, 1e3 * step], last.numpy()
 
 
 def main() -> None:
@@ -100,7 +103,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         (stock, expected), (ours, got) = (pool.submit(measure, options, side).result() for side in (False, True))
     print(f"{'':20} {'stock':>9} {'ours':>9} {'gain':>7}")
-    for name, slow, fast in zip(("whole input, s", "its peak, MiB", "decode step, ms"), stock, ours, strict=True):
+    for name, slow, fast in zip(FIGURES, stock, ours, strict=True):
         print(f"{name:20} {slow:9.2f} {fast:9.2f} {slow / fast:6.1f}x")
     difference = abs(got - expected).max() / abs(expected).max()
     print(f"The last token's outputs differ by at most {difference:.1e} of the largest.")
