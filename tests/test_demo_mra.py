@@ -12,6 +12,7 @@ import typer
 from transformers.models.mra import modeling_mra
 from typer.testing import CliRunner
 
+from hub_kernels import ops
 from hub_kernels.cli import demo_mra_model
 from hub_kernels.cli.demo import demo
 from hub_kernels.cli.demo_mra_text import PASSAGE
@@ -66,6 +67,15 @@ def test_the_model_picks_the_demo(tmp_path, kind, device):
         assert side["loss"] == pytest.approx(exact["loss"], abs=1e-4)
     assert abs(stock["loss"] - exact["loss"]) > 0.01
     assert all(report[side]["seconds"] > 0 for side in SIDES)
+
+
+def test_the_report_names_the_build_that_ran(tmp_path, monkeypatch):
+    ops.mra_attention(*torch.zeros(3, 1, 1, 32, 8), num_blocks=1)  # the op keeps the build of its first call
+    arguments = ("--model", save(tmp_path), "--device", "cpu", "--json")
+    with monkeypatch.context() as switched_off:
+        switched_off.setenv("HUB_KERNELS_DISABLE", "1")
+        assert json.loads(run(*arguments).stdout)["kernel"]["origin"] == "reference"
+    assert json.loads(run(*arguments).stdout)["kernel"]["origin"] != "reference"
 
 
 def test_a_long_model_is_filled_with_the_passage(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Column, Table
@@ -25,9 +26,10 @@ def setting(kernel_name: str, model: str | None, device: "torch.device", dtype: 
     import torch
     import transformers
 
-    from .. import loaded
+    from .. import get_kernel, loaded
 
-    kernel = [record for record in loaded() if record.name == kernel_name][-1]
+    package = Path(get_kernel(kernel_name, device=device).__file__ or "")
+    kernel = next(record for record in loaded() if package.is_relative_to(record.path))
     return {
         "model": model,
         "random_weights": model is None,

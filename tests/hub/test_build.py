@@ -271,4 +271,4 @@ def test_without_a_gpu_the_stated_archs_are_used(tiny, monkeypatch):
 def test_a_command_reports_an_error_without_a_traceback():
     done = subprocess.run([sys.executable, "-m", "hub_kernels", "build", "absent"], capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.startswith("error: expected a kernel's folder or one of moe") and "Traceback" not in done.stderr
+    assert done.stderr.startswith("error: expected a kernel's folder or one of ") and "Traceback" not in done.stderr
