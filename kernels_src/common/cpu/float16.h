@@ -12,6 +12,21 @@ HK_INLINE void store(Float16* to, Floats value) {
   store_bits(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
 }
 
+#elif HK_SIMD_BITS == 256
+
+// Every CPU with AVX2 has the F16C conversions, though the compiler's target leaves them out.
+HK_INLINE Floats load(const Float16* from) {
+  Floats value;
+  asm("vcvtph2ps %1, %0" : "=x"(value) : "x"(load_bits<Halves>(from)));
+  return value;
+}
+
+HK_INLINE void store(Float16* to, Floats value) {
+  Halves halves;
+  asm("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(value));
+  store_bits(to, halves);
+}
+
 #else
 
 // Neither direction computes with a subnormal float, which is slow and may be flushed to zero.

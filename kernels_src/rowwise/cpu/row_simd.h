@@ -2,28 +2,7 @@
 
 #include "common/cpu/vector_math.h"
 
-#if HK_SIMD_BITS == 256
-
-// Every CPU with AVX2 has the F16C conversions, though the compiler's target leaves them out.
-struct Float16 {
-  uint16_t bits;
-};
-
-HK_INLINE Floats load(const Float16* from) {
-  Floats value;
-  asm("vcvtph2ps %1, %0" : "=x"(value) : "x"(load_bits<Halves>(from)));
-  return value;
-}
-
-HK_INLINE void store(Float16* to, Floats value) {
-  Halves halves;
-  asm("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(value));
-  store_bits(to, halves);
-}
-
-#else
 #include "common/cpu/float16.h"
-#endif
 
 #define HK_LAMBDA __attribute__((always_inline))
 
