@@ -58,7 +58,9 @@ class Case:
         counts, blocks = chosen.sum(-1).int(), chosen.int().argsort(descending=True, stable=True).int()
         mask = BlockMask.from_kv_blocks(counts, blocks, BLOCK_SIZE=BLOCK)
         tiles = {f"BLOCK_{name}": BLOCK for name in ("M", "N", "M1", "N1", "M2", "N2")}
-        return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, kernel_options=tiles)
+        # Only the tuned search has backward tiles this small.
+        compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
+        return functools.partial(compiled, block_mask=mask, kernel_options=tiles)
 
 
 LONG, PRIORS = Case(8, 4096, 8), Case(8, 4096, 8, first_n=3, diagonal_n=1)
