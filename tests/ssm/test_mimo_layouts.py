@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hub_kernels import ops
 
 from ..harness import among_nans, assert_same_bits, poisoned_memory
-from .mimo_cases import PER_TOKEN, assert_matches, check, random_case, without
+from .mimo_cases import PER_TOKEN, assert_matches, check, decode, random_case, without
 
 LAYOUTS = {
     "aligned rows": lambda tensor: among_nans(tensor, offset=8, row_gap=24),
@@ -120,3 +120,15 @@ def test_what_is_saved(device, kernel):
         (2, 256, 4, 8),
         (checkpoints * 2 * 4 * 16 * 32,),
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["samples", "tokens", "heads"])
+@pytest.mark.parametrize("stride", [2**31 - 64, 2**31 + 64], ids=["under", "over"])
+def test_strides_around_4_gib(device, axis, stride):
+    case = random_case(device, torch.bfloat16, batch=2, length=2, heads=2, carried=True)
+    x = case.tensors["x"]
+    strides = [stride if one == axis else x.stride(one) for one in range(4)]
+    spread = case.replace(x=torch.empty_strided(x.shape, strides, dtype=x.dtype, device=device).copy_(x))
+    assert_same_bits(spread.results(), case.results())
+    assert_same_bits(decode(spread), decode(case))

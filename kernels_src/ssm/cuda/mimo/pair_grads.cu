@@ -65,6 +65,7 @@ class SideOfChunk {
 
       if (!chunk.paired) angles = angle_reader_.read(chunk, 0);
       const Chunk next = chunk_of(min(head + 1, end - 1));
+      if (head + 2 < end) announce(chunk_of(head + 2));
       x_reader_.move(problem_.x.head_stride), grad_o_reader_.move(pairs_.grad_o.head_stride);
       if (head + 1 < end) fetch(next);
       float through_state[kRows / 4] = {};
@@ -112,6 +113,13 @@ class SideOfChunk {
     grad_o_reader_.copy(kQueries ? memory_.own_values : memory_.other_values, chunk);
     copy_rounded(memory_.state, kQueries ? state : grad, kBands);
     copy_rounded(memory_.other_state, kQueries ? grad : state, kQueries ? ceil_div(chunk.angles, 32) : kBands);
+  }
+
+  // The largest operand comes to L2 a round ahead. The other side brings the other state.
+  __device__ __forceinline__ void announce(const Chunk& chunk) const {
+    const uint4* all = kQueries ? pairs_.states : pairs_.grad_states;
+    const int64_t first = chunk_state_offset(chunk, pairs_.window, chunk.index + !kQueries);
+    prefetch(all + first + threadIdx.x * (kStateVectors / kThreads));
   }
 
   __device__ __forceinline__ void load_w_x(const Chunk& chunk) {
