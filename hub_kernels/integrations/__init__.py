@@ -27,7 +27,8 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
             model.
     """
     _check_model(model)
-    for name in _names(kernels):
+    # "rowwise" is the one that can refuse, so it goes first and a refusal leaves everything as it was.
+    for name in sorted(_names(kernels), key=lambda name: name != "rowwise"):
         _adapter(name).enable(model)
 
 

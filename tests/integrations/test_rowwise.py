@@ -151,3 +151,9 @@ def test_tracing(device):
     x = torch.randn(2, 3, 8, device=device)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_a_refusal_switches_nothing(monkeypatch):
+    monkeypatch.setattr("hub_kernels.integrations.mra.enable", lambda model: pytest.fail("mra was switched on"))
+    with pytest.raises(ValueError, match="expected a model"):
+        hub_kernels.enable(kernels=["mra", "rowwise"])
