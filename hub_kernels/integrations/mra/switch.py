@@ -6,33 +6,20 @@ a choice of its own from `enable(model)` or `disable(model)`.
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache
-from types import MethodType
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.models.mra import modeling_mra
 from transformers.models.mra.modeling_mra import MraModel, MraSelfAttention
 
+from .._choice import Choice, wrap_forward
 from .._hooks import alive, wrap
 from .forward import attention_forward, prepared_mask
 
 _log = logging.getLogger(__name__)
 _for_all_models = False
 _skipped_stock_kernel = False
-
-
-@dataclass(frozen=True)
-class _Choice:
-    fused: bool
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled model must load where this package is absent, so the choice comes back as None.
-        return type(None), ()
 
 
 def enable(model: nn.Module | None) -> None:
@@ -57,7 +44,7 @@ def _switch(model: nn.Module | None, *, fused: bool) -> bool:
     if model is None:
         _for_all_models = fused
     for module in modules:
-        module._attention_choice = None if model is None else _Choice(fused)
+        module._attention_choice = None if model is None else Choice(fused)
     return changed
 
 
@@ -67,7 +54,7 @@ def _hooked(modules: Iterable[nn.Module]) -> list[Any]:
 
 def _is_fused(module: Any) -> bool:
     choice = module._attention_choice
-    return _for_all_models if choice is None else choice.fused
+    return _for_all_models if choice is None else choice.ours
 
 
 @cache
@@ -75,13 +62,8 @@ def _install() -> None:
     """The hooks stay, and change no model's behaviour while nothing is enabled."""
     wrap(modeling_mra, "load_cuda_kernels", _load_stock_kernel)
     for kind, hook in ((MraSelfAttention, _attend), (MraModel, _encode)):
-        stock = kind.forward
-        wrap(kind, "forward", hook)
         kind._attention_choice = None  # type: ignore[union-attr]
-        # With a device map, accelerate has put each module's bound method aside, and calls that.
-        for module in alive(kind):
-            if getattr(vars(module).get("_old_forward"), "__func__", None) is stock:
-                vars(module)["_old_forward"] = MethodType(kind.forward, module)
+        wrap_forward(kind, hook)
 
 
 def _load_stock_kernel(original: Callable[[], None]) -> None:
