@@ -1,0 +1,57 @@
+"""Fine-tunes a mixture-of-experts language model: LoRA on its experts, or every weight.
+
+python examples/finetune_moe.py --model ibm-granite/granite-3.1-1b-a400m-instruct --data book.txt --output-dir out
+"""
+
+import readers
+import torch
+import training
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, GraniteMoeConfig, Trainer
+
+import hub_kernels
+
+TINY = GraniteMoeConfig(
+    vocab_size=training.TINY_VOCABULARY,
+    hidden_size=64,
+    intermediate_size=32,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_local_experts=8,
+    num_experts_per_tok=2,
+)
+
+
+def main(argv: list[str] | None = None) -> Trainer:
+    parser = training.make_parser(__doc__, length=512)
+    parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
+    parser.add_argument("--lora-rank", type=int, default=8, help="(default: 8)")
+    full = parser.parse_known_args(argv)[0].full
+    options, args = training.parse(parser, argv, learning_rate=2e-5 if full else 2e-4)
+    documents = readers.read_documents(options.data)
+
+    hub_kernels.enable()
+    if options.tiny:
+        options.model = training.save_tiny(AutoModelForCausalLM.from_config(TINY), args)
+    tokenizer = training.load_tokenizer(options)
+    rows = [{"input_ids": ids, "labels": ids} for ids in readers.token_blocks(documents, tokenizer, options.length)]
+
+    if full:
+        # Checkpoints name the experts' weights in a way that from_pretrained converts, and the Trainer does not.
+        model = AutoModelForCausalLM.from_pretrained(args.resume_from_checkpoint or options.model, dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.bfloat16 if args.bf16 else torch.float32
+        )
+        experts = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
+        rank = options.lora_rank
+        lora = LoraConfig(
+            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=experts
+        )
+        model = get_peft_model(model, lora)
+
+    return training.run(Trainer(model, args, torch.utils.data.default_collate, rows, processing_class=tokenizer))
+
+
+if __name__ == "__main__":
+    main()

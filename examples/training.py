@@ -1,0 +1,95 @@
+"""What the fine-tuning examples share: their options, the tiny models' files, and the run itself."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerFast, Trainer, TrainingArguments, set_seed
+
+import hub_kernels
+
+SAMPLES = Path(__file__).with_name("samples")
+TINY_VOCABULARY = 260  # the special tokens, then the bytes
+_SPECIAL_TOKENS = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "mask_token": "<mask>"}
+_TINY_RUN = {"max_steps": 30, "learning_rate": 3e-3, "logging_steps": 5, "per_device_train_batch_size": 4, "length": 64}
+
+
+def make_parser(description: str | None, length: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="Every field of transformers' TrainingArguments is an option too, such as --max-steps and --output-dir.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--model", help="a Hub id or a folder")
+    parser.add_argument("--tokenizer", help="a Hub id or a folder (default: the model's)")
+    parser.add_argument("--data", type=Path, help="the file to train on")
+    parser.add_argument("--length", type=int, default=length, help=f"tokens in a row (default: {length})")
+    parser.add_argument("--tiny", action="store_true", help="a small random model, and a sample if there is no --data")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output-dir, if any")
+    return parser
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: list[str] | None, sample: str = "gettysburg.txt", **defaults: Any
+) -> tuple[argparse.Namespace, TrainingArguments]:
+    """The script's own options, and the Trainer's."""
+    on_gpu = torch.cuda.is_available()
+    defaults |= {"output_dir": "finetuned", "logging_steps": 10, "use_cpu": not on_gpu, "bf16": on_gpu}
+    if parser.parse_known_args(argv)[0].tiny:
+        defaults |= _TINY_RUN
+        parser.set_defaults(data=SAMPLES / sample, length=defaults.pop("length"))
+    options, others = parser.parse_known_args(argv)
+    if options.data is None or (options.tiny and options.model):
+        parser.error("expected --model and --data, or --tiny in place of --model")
+    if options.length < 8:
+        parser.error(f"expected a --length of at least 8, got {options.length}")
+
+    trainer_parser = HfArgumentParser(TrainingArguments, usage=parser.format_usage().removeprefix("usage: "))
+    trainer_parser.set_defaults(**defaults)
+    args = TrainingArguments(**vars(trainer_parser.parse_args(others)))
+    args._n_gpu = min(args.n_gpu, 1)  # Several GPUs need torchrun. Without it the Trainer would use DataParallel.
+
+    folder = Path(str(args.output_dir))
+    # The state is written last, so a checkpoint without one was cut short.
+    complete = [state.parent for state in folder.glob("checkpoint-*[0-9]/trainer_state.json")]
+    if options.resume and complete:
+        args.resume_from_checkpoint = str(max(complete, key=lambda path: int(path.name.rpartition("-")[2])))
+    if not args.resume_from_checkpoint and (complete or any(folder.glob("*.safetensors"))):
+        advice = "pass --resume, or choose another" if complete else "choose another"
+        parser.error(f"expected a new --output-dir, but {folder} holds an earlier run; {advice}")
+    set_seed(args.seed)
+    return options, args
+
+
+def save_tiny(model: Any, args: TrainingArguments) -> str:
+    """The folder of this model and a tokenizer of bytes, which then load as any others do."""
+    folder = str(Path(str(args.output_dir), "tiny").absolute())
+    tokens = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    with args.main_process_first(local=False):
+        if args.should_save:
+            model.save_pretrained(folder)
+            PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL_TOKENS).save_pretrained(folder)
+    return folder
+
+
+def load_tokenizer(options: argparse.Namespace) -> Any:
+    if options.model is None:
+        sys.exit("expected --model, as a Hub id or a folder; or pass --tiny")
+    return AutoTokenizer.from_pretrained(options.tokenizer or options.model)
+
+
+def run(trainer: Trainer) -> Trainer:
+    """Train, save, and say which kernels ran."""
+    trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+    trainer.save_model()
+    for kernel in hub_kernels.loaded():
+        trainer.accelerator.print(f"Kernel: {kernel.name} {kernel.version}, {kernel.variant}, origin {kernel.origin}")
+    trainer.accelerator.print(f"Saved in {trainer.args.output_dir}")
+    trainer.accelerator.end_training()
+    return trainer

@@ -1,0 +1,118 @@
+"""Each example learns, saves what loads again, and resumes as if it had never stopped."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+import hub_kernels
+from hub_kernels.models import XmcHead
+
+KERNELS = {"moe": "moe", "mra": "mra", "mamba3": "ssm", "xmc": "gemm"}
+LOADERS = {"moe": AutoModelForCausalLM, "mra": AutoModelForMaskedLM, "mamba3": AutoModelForCausalLM, "xmc": AutoModel}
+
+
+@pytest.fixture(params=["moe", "moe --full", "mra", "mamba3", "xmc", "xmc texts"])
+def example(request, tmp_path):
+    """A name and its arguments."""
+    if request.param != "xmc texts":
+        return [*request.param.split(), "--tiny"]
+    rows = [{"text": "abc"[row % 3] * (1 + row % 5), "labels": [row % 3, 40][: row % 7]} for row in range(24)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return ["xmc", "--tiny", "--data", tmp_path / "rows.jsonl"]
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def weights(folder):
+    return {
+        f"{path.name}/{name}": one for path in folder.glob("*.safetensors") for name, one in load_file(path).items()
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_learns_on_the_native_kernel_and_loads_again(finetune, example, device, tmp_path):
+    name, folder = example[0], tmp_path / "out"
+    kernel = hub_kernels.get_kernel(KERNELS[name], device=device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        finetune(*example, "--max-steps", 1, folder="one", device=device)
+    assert any(event.name.startswith(f"_{KERNELS[name]}_{kernel.native.DEVICE_TYPE}") for event in profile.events())
+
+    trainer = finetune(*example, "--max-steps", 48 if name == "xmc" else 16, "--logging-steps", 8, device=device)
+    assert trainer.model.device.type == device
+    assert losses(trainer)[-1] < losses(trainer)[0] - 0.1
+
+    if isinstance(trainer.model, peft.PeftModel):
+        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=trainer.model.dtype)
+    else:
+        loaded = LOADERS[name].from_pretrained(folder)
+    torch.testing.assert_close(loaded.to(device).state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+    if name == "xmc":
+        head = XmcHead(trainer.head.hidden_size, trainer.head.num_labels)
+        head.load_state_dict(load_file(folder / "head.safetensors"))
+        assert head.weight.any() and torch.equal(head.weight, trainer.head.weight.float().cpu())
+    if trainer.processing_class is not None:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.decode(tokenizer.encode("né 1863")) == "né 1863"
+
+
+def test_a_resumed_run_ends_with_the_same_bits(finetune, example, tmp_path):
+    arguments = [*example, "--max-steps", 4, "--save-steps", 2]
+    finetune(*arguments, folder="whole")
+    shutil.copytree(tmp_path / "whole/checkpoint-2", tmp_path / "out/checkpoint-2")
+    (tmp_path / "out/checkpoint-3").mkdir()  # cut short while it was being saved
+    with pytest.raises(SystemExit):
+        finetune(*arguments)
+    assert not weights(tmp_path / "out")
+
+    for _ in range(2):  # The second time, nothing is left to do.
+        finetune(*arguments, "--resume")
+        torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert (tmp_path / "out/checkpoint-2/trainer_state.json").exists()
+
+
+@pytest.mark.parametrize("name", ["moe", "mra", "mamba3"])
+def test_gradient_accumulation_keeps_the_scale(finetune, name):
+    arguments = [name, "--tiny", "--max-steps", 1, "--logging-steps", 1]
+    whole = finetune(*arguments, folder="whole")
+    halves = finetune(*arguments, "--per-device-train-batch-size", 2, "--gradient-accumulation-steps", 2)
+    # MRA's masks and dropout are drawn anew.
+    assert losses(halves) == pytest.approx(losses(whole), rel=0.05 if name == "mra" else 1e-5)
+
+
+def test_a_saved_model_trains_on_the_users_json_lines(finetune, tmp_path, capsys):
+    finetune("mamba3", "--tiny", "--max-steps", 1, folder="first")
+    arguments = ["--model", tmp_path / "first", "--data", tmp_path / "data.jsonl", "--max-steps", 1]
+    (tmp_path / "data.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
+    trainer = finetune("mamba3", *arguments)
+    assert [trainer.processing_class.decode(row["input_ids"]) for row in trainer.train_dataset] == ["one</s>two</s>"]
+
+    with pytest.raises(SystemExit):
+        finetune("mra", *arguments, folder="other")
+    assert "expected an MRA model, got a mamba3" in capsys.readouterr().err
+    (tmp_path / "data.jsonl").write_text('{"text": "one"}\n{"txt": "two"}\n')
+    with pytest.raises(SystemExit, match=r"data\.jsonl, line 2: expected a JSON object"):
+        finetune("mamba3", *arguments, folder="other")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("moe", "expected --model and --data"),
+        ("moe --tiny --model gpt2", "--tiny in place of --model"),
+        ("moe --tiny --length 1", "at least 8"),
+        ("moe --tiny --max-step5 1", "unrecognized arguments"),
+        ("mra --tiny --length 5000", "at most the model's 4096"),
+        ("xmc --tiny --gradient-accumulation-steps 2", "no gradient accumulation"),
+    ],
+)
+def test_wrong_options_are_explained(finetune, capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        finetune(*arguments.split())
+    assert message in capsys.readouterr().err
