@@ -1,18 +1,27 @@
 """What the fine-tuning examples share: their options, the tiny models' files, and the run itself."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, HfArgumentParser, PreTrainedTokenizerFast, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoTokenizer,
+    HfArgumentParser,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
 
 import hub_kernels
 
 SAMPLES = Path(__file__).with_name("samples")
 TINY_VOCABULARY = 260  # the special tokens, then the bytes
+_STATE = "trainer_state.json"
 _SPECIAL_TOKENS = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "mask_token": "<mask>"}
 _TINY_RUN = {"max_steps": 30, "learning_rate": 3e-3, "logging_steps": 5, "per_device_train_batch_size": 4, "length": 64}
 
@@ -53,16 +62,39 @@ def parse(
     args = TrainingArguments(**vars(trainer_parser.parse_args(others)))
     args._n_gpu = min(args.n_gpu, 1)  # Several GPUs need torchrun. Without it the Trainer would use DataParallel.
 
-    folder = Path(str(args.output_dir))
-    # The state is written last, so a checkpoint without one was cut short.
-    complete = [state.parent for state in folder.glob("checkpoint-*[0-9]/trainer_state.json")]
-    if options.resume and complete:
-        args.resume_from_checkpoint = str(max(complete, key=lambda path: int(path.name.rpartition("-")[2])))
-    if not args.resume_from_checkpoint and (complete or any(folder.glob("*.safetensors"))):
-        advice = "pass --resume, or choose another" if complete else "choose another"
-        parser.error(f"expected a new --output-dir, but {folder} holds an earlier run; {advice}")
+    try:
+        args.resume_from_checkpoint = find_checkpoint(args, options.resume)
+    except ValueError as error:
+        parser.error(str(error))
     set_seed(args.seed)
     return options, args
+
+
+def find_checkpoint(args: TrainingArguments, resume: bool) -> str | None:
+    """The checkpoint to go on from. A new run may not write over an earlier one."""
+    folder = Path(str(args.output_dir))
+    # The state is written last, so a checkpoint without one was cut short.
+    states = sorted(folder.glob(f"checkpoint-*/{_STATE}"), key=_step_of)
+    if args.resume_from_checkpoint:
+        state = Path(args.resume_from_checkpoint, _STATE)
+    elif resume and states:
+        state = states[-1]
+    elif states or any(folder.glob("*.safetensors")):
+        advice = "pass --resume, or choose another" if states else "choose another"
+        raise ValueError(f"expected a new --output-dir, but {folder} holds an earlier run; {advice}")
+    else:
+        return None
+    if 0 < args.max_steps <= _step_of(state):  # The Trainer would take one step more.
+        print(f"{state.parent} has reached --max-steps. Raise that to train on.")
+        sys.exit(0)
+    return str(state.parent)
+
+
+def _step_of(state: Path) -> int:
+    try:
+        return int(json.loads(state.read_bytes())["global_step"])
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"expected a checkpoint's folder, but {state} can't be read ({error})") from None
 
 
 def save_tiny(model: Any, args: TrainingArguments) -> str:

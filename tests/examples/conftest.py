@@ -1,5 +1,6 @@
 """The examples run in this process. They take a GPU if there is one, so the CPU cases say `--use-cpu`."""
 
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -22,8 +23,10 @@ def _as_a_script(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     environment = dict(os.environ)
     os.environ["HUB_KERNELS_STRICT"] = "1"
+    gc.freeze()  # The Trainer collects garbage at each run, and `enable` looks at every object.
     yield
     hub_kernels.disable()
+    gc.unfreeze()
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.clear()
     os.environ.update(environment)

@@ -7,7 +7,13 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+)
 
 import hub_kernels
 from hub_kernels.models import XmcHead
@@ -24,6 +30,17 @@ def example(request, tmp_path):
     rows = [{"text": "abc"[row % 3] * (1 + row % 5), "labels": [row % 3, 40][: row % 7]} for row in range(24)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return ["xmc", "--tiny", "--data", tmp_path / "rows.jsonl"]
+
+
+@pytest.fixture
+def steady_masks(monkeypatch):
+    """The Trainer collates a batch ahead, so a resumed run would draw other masks."""
+
+    def mask(collator, ids, **options):
+        hidden = ids % 5 == 0
+        return ids.masked_fill(hidden, collator.tokenizer.mask_token_id), ids.masked_fill(~hidden, -100)
+
+    monkeypatch.setattr(DataCollatorForLanguageModeling, "torch_mask_tokens", mask)
 
 
 def losses(trainer):
@@ -62,6 +79,7 @@ def test_it_learns_on_the_native_kernel_and_loads_again(finetune, example, devic
         assert tokenizer.decode(tokenizer.encode("né 1863")) == "né 1863"
 
 
+@pytest.mark.usefixtures("steady_masks")
 def test_a_resumed_run_ends_with_the_same_bits(finetune, example, tmp_path):
     arguments = [*example, "--max-steps", 4, "--save-steps", 2]
     finetune(*arguments, folder="whole")
@@ -71,10 +89,11 @@ def test_a_resumed_run_ends_with_the_same_bits(finetune, example, tmp_path):
         finetune(*arguments)
     assert not weights(tmp_path / "out")
 
-    for _ in range(2):  # The second time, nothing is left to do.
+    finetune(*arguments, "--resume", "--save-steps", 1)
+    with pytest.raises(SystemExit, match="0"):  # Nothing is left to do.
         finetune(*arguments, "--resume")
-        torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
-    assert (tmp_path / "out/checkpoint-2/trainer_state.json").exists()
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert not (tmp_path / "out/checkpoint-1").exists()
 
 
 @pytest.mark.parametrize("name", ["moe", "mra", "mamba3"])
@@ -108,6 +127,7 @@ def test_a_saved_model_trains_on_the_users_json_lines(finetune, tmp_path, capsys
         ("moe --tiny --model gpt2", "--tiny in place of --model"),
         ("moe --tiny --length 1", "at least 8"),
         ("moe --tiny --max-step5 1", "unrecognized arguments"),
+        ("moe --tiny --resume-from-checkpoint absent", "expected a checkpoint's folder"),
         ("mra --tiny --length 5000", "at most the model's 4096"),
         ("xmc --tiny --gradient-accumulation-steps 2", "no gradient accumulation"),
     ],

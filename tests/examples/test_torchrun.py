@@ -1,0 +1,83 @@
+"""Two ranks on the CPU train as one process does. Starting them is slow, so one pair runs every example."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+STEPS = ["--tiny", "--max-steps", "4", "--save-steps", "2", "--logging-steps", "1"]
+
+
+def runs(folder):
+    texts = ["--data", str(folder / "rows.jsonl")]
+    return {
+        "lora": ["moe"],
+        "full": ["moe", "--full"],
+        "mra": ["mra"],
+        "mamba3": ["mamba3"],
+        "sparse": ["xmc"],
+        "texts": ["xmc", *texts],
+    }
+
+
+def losses(folder):
+    return [
+        entry["loss"] for entry in json.loads((folder / "checkpoint-4/trainer_state.json").read_text())["log_history"]
+    ]
+
+
+def steady(patch):
+    """Each rank would draw its own dropout and masks."""
+    from transformers import DataCollatorForLanguageModeling
+
+    def mask(collator, ids, **options):
+        hidden = (torch.arange(ids.shape[1]) % 5 == 1).expand_as(ids)
+        return ids.masked_fill(hidden, collator.tokenizer.mask_token_id), ids.masked_fill(~hidden, -100)
+
+    patch.setattr(DataCollatorForLanguageModeling, "torch_mask_tokens", mask)
+    patch.setattr(torch.nn.Dropout, "forward", lambda dropout, x: x)
+
+
+@pytest.mark.slow
+def test_two_ranks_follow_one_process_and_resume(finetune, tmp_path, monkeypatch):
+    from ..harness import run_python
+    from .conftest import EXAMPLES, ON_CPU
+
+    rows = [{"text": f"row {row}", "labels": [row % 3, 40][: row % 7]} for row in range(24)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    run_python(*launcher, __file__, EXAMPLES, tmp_path, *ON_CPU, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+    steady(monkeypatch)
+    for name, arguments in runs(tmp_path).items():
+        finetune(*arguments, *STEPS, "--per-device-train-batch-size", 4, folder=f"{name}-alone")
+        assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / f"{name}-alone"), rel=1e-3), name
+        assert losses(tmp_path / f"{name}-resumed") == pytest.approx(losses(tmp_path / name), rel=1e-6), name
+    heads = [load_file(tmp_path / name / "head.safetensors") for name in ("sparse", "sparse-alone")]
+    torch.testing.assert_close(*heads, rtol=1e-2, atol=1e-4)
+
+
+if __name__ == "__main__":
+    import gc
+
+    from accelerate import Accelerator
+
+    examples, folder, *usual = sys.argv[1:]
+    sys.path.insert(0, examples)
+    with pytest.MonkeyPatch.context() as patch:
+        steady(patch)
+        patch.setattr(Accelerator, "end_training", Accelerator.wait_for_everyone)  # keeps the process group
+        for name, (script, *arguments) in runs(Path(folder)).items():
+            main = importlib.import_module(f"finetune_{script}").main
+            gc.freeze()
+            arguments += [*usual, *STEPS, "--per-device-train-batch-size", "2", "--output-dir"]
+            main([*arguments, f"{folder}/{name}"])
+            last = main(
+                [*arguments, f"{folder}/{name}-resumed", "--resume-from-checkpoint", f"{folder}/{name}/checkpoint-2"]
+            )
+    assert last.args.world_size == 2 and len(last.head.labels) < last.head.num_labels
+    last.accelerator.end_training()
