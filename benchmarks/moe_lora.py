@@ -57,7 +57,7 @@ def main() -> None:
         "text", type=Path, help="a file in UTF-8, with a row of tokens for each step and one to hold out"
     )
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--steps", type=int, default=8, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=5, help="the first is not timed")
     parser.add_argument("--length", type=int, default=512, help="tokens in a step")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the frozen weights")
     options = parser.parse_args()

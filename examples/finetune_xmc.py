@@ -63,11 +63,11 @@ def collate(rows: list[readers.Row], tokenizer: Any = None, length: int | None =
 def main(argv: list[str] | None = None) -> XmcTrainer:
     parser = training.make_parser(__doc__, length=128)
     parser.add_argument("--num-labels", type=int, help="for JSON Lines (default: the largest id and one)")
-    parser.add_argument(
-        "--head-learning-rate", type=float, default=0.01, help="of SGD on the summed loss (default: 0.01)"
-    )
+    parser.add_argument("--head-learning-rate", type=float, help="of SGD on the summed loss (default: 0.001 or 0.01)")
     data = parser.parse_known_args(argv)[0].data
     has_text = data is not None and readers.is_json_lines(data)
+    # A pretrained encoder's outputs start out alike, so the updates of a batch's rows pile up in the head.
+    parser.set_defaults(head_learning_rate=0.001 if has_text else 0.01)
     defaults = {"learning_rate": 5e-5 if has_text else 3e-3, "per_device_train_batch_size": 32}
     options, args = training.parse(parser, argv, "sparse.txt", remove_unused_columns=False, **defaults)
     if args.gradient_accumulation_steps > 1 or args.fp16 or args.learning_rate <= 0:

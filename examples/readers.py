@@ -79,7 +79,7 @@ def token_blocks(documents: list[str], tokenizer: Any, length: int) -> list[Tens
         parts.append(torch.tensor([] if end is None else [end]).long())
     tokens = torch.cat(parts)
     if len(tokens) <= len(documents):
-        sys.exit("expected some tokens, got none; check that --data has text, and that the tokenizer has its files")
+        sys.exit("expected some tokens, got none; give a file with text as --data")
     return [*tokens.split(length)[:-1], tokens[-length:]]
 
 

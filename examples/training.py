@@ -113,7 +113,14 @@ def save_tiny(model: Any, args: TrainingArguments) -> str:
 def load_tokenizer(options: argparse.Namespace) -> Any:
     if options.model is None:
         sys.exit("expected --model, as a Hub id or a folder; or pass --tiny")
-    return AutoTokenizer.from_pretrained(options.tokenizer or options.model)
+    source = options.tokenizer or options.model
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except (OSError, ValueError) as error:
+        sys.exit(f"expected a tokenizer in {source}; check the name, or give --tokenizer.\n{error}")
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # which is how missing files load
+        sys.exit(f"expected a tokenizer in {source}, got no vocabulary; give --tokenizer")
+    return tokenizer
 
 
 def run(trainer: Trainer) -> Trainer:

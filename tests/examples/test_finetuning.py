@@ -12,11 +12,12 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoTokenizer,
+    BertConfig,
     DataCollatorForLanguageModeling,
 )
 
-import hub_kernels
 from hub_kernels.models import XmcHead
+from hub_kernels.ops import _dispatch
 
 KERNELS = {"moe": "moe", "mra": "mra", "mamba3": "ssm", "xmc": "gemm"}
 LOADERS = {"moe": AutoModelForCausalLM, "mra": AutoModelForMaskedLM, "mamba3": AutoModelForCausalLM, "xmc": AutoModel}
@@ -54,15 +55,11 @@ def weights(folder):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_learns_on_the_native_kernel_and_loads_again(finetune, example, device, tmp_path):
+def test_it_learns_on_the_native_kernel_and_loads_again(finetune, example, device, tmp_path, monkeypatch):
     name, folder = example[0], tmp_path / "out"
-    kernel = hub_kernels.get_kernel(KERNELS[name], device=device)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        finetune(*example, "--max-steps", 1, folder="one", device=device)
-    assert any(event.name.startswith(f"_{KERNELS[name]}_{kernel.native.DEVICE_TYPE}") for event in profile.events())
-
+    monkeypatch.setattr(_dispatch, "_kernels", {})
     trainer = finetune(*example, "--max-steps", 48 if name == "xmc" else 16, "--logging-steps", 8, device=device)
-    assert trainer.model.device.type == device
+    assert device == _dispatch._kernels[KERNELS[name], trainer.model.device].native.DEVICE_TYPE
     assert losses(trainer)[-1] < losses(trainer)[0] - 0.1
 
     if isinstance(trainer.model, peft.PeftModel):
@@ -118,6 +115,14 @@ def test_a_saved_model_trains_on_the_users_json_lines(finetune, tmp_path, capsys
     (tmp_path / "data.jsonl").write_text('{"text": "one"}\n{"txt": "two"}\n')
     with pytest.raises(SystemExit, match=r"data\.jsonl, line 2: expected a JSON object"):
         finetune("mamba3", *arguments, folder="other")
+
+
+def test_a_model_without_a_tokenizer_is_refused(finetune, tmp_path):
+    BertConfig().save_pretrained(tmp_path / "bert")
+    (tmp_path / "rows.jsonl").write_text('{"text": "one", "labels": [1]}')
+    for model in ("bert", "absent"):
+        with pytest.raises(SystemExit, match="expected a tokenizer"):
+            finetune("xmc", "--model", tmp_path / model, "--data", tmp_path / "rows.jsonl")
 
 
 @pytest.mark.parametrize(
