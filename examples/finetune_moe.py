@@ -3,6 +3,8 @@
 python examples/finetune_moe.py --model ibm-granite/granite-3.1-1b-a400m-instruct --data book.txt --output-dir out
 """
 
+from typing import Any
+
 import readers
 import torch
 import training
@@ -22,6 +24,11 @@ TINY = GraniteMoeConfig(
 )
 
 
+def lora_on_experts(rank: int) -> LoraConfig:
+    weights = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]  # a model has one of the first two
+    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=weights)
+
+
 def main(argv: list[str] | None = None) -> Trainer:
     parser = training.make_parser(__doc__, length=512)
     parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
@@ -38,17 +45,12 @@ def main(argv: list[str] | None = None) -> Trainer:
 
     if full:
         # Checkpoints name the experts' weights in a way that from_pretrained converts, and the Trainer does not.
-        model = AutoModelForCausalLM.from_pretrained(args.resume_from_checkpoint or options.model, dtype=torch.float32)
+        source = args.resume_from_checkpoint or options.model
+        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     else:
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=torch.bfloat16 if args.bf16 else torch.float32
-        )
-        experts = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
-        rank = options.lora_rank
-        lora = LoraConfig(
-            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=experts
-        )
-        model = get_peft_model(model, lora)
+        dtype = torch.bfloat16 if args.bf16 else torch.float32
+        frozen = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+        model = get_peft_model(frozen, lora_on_experts(options.lora_rank))
 
     return training.run(Trainer(model, args, torch.utils.data.default_collate, rows, processing_class=tokenizer))
 

@@ -39,7 +39,8 @@ class XmcTrainer(Trainer):
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         positives = inputs.pop("positives")
         hidden = model.train()(**inputs).last_hidden_state[:, 0]
-        schedule = self.lr_scheduler.get_last_lr()[0] / self.args.learning_rate
+        assert self.optimizer is not None
+        schedule = self.optimizer.param_groups[0]["lr"] / self.args.learning_rate
         loss = self.head.train_step(hidden, positives, lr=self.head_rate * schedule)
         return loss.detach() / (len(hidden) * self.args.world_size)
 
@@ -47,7 +48,7 @@ class XmcTrainer(Trainer):
         super().save_model(output_dir, _internal_call)
         state = self.head.full_state_dict()
         if self.args.should_save:
-            save_file(state, Path(output_dir or self.args.output_dir, HEAD_FILE), {"format_version": "1"})
+            save_file(state, Path(output_dir or str(self.args.output_dir), HEAD_FILE), {"format_version": "1"})
 
 
 def collate(rows: list[readers.Row], tokenizer: Any = None, length: int | None = None) -> dict[str, Tensor]:

@@ -57,7 +57,8 @@ def parse(
     if options.length < 8:
         parser.error(f"expected a --length of at least 8, got {options.length}")
 
-    trainer_parser = HfArgumentParser(TrainingArguments, usage=parser.format_usage().removeprefix("usage: "))
+    usage = parser.format_usage().removeprefix("usage: ")
+    trainer_parser = HfArgumentParser(TrainingArguments, usage=usage)  # type: ignore[arg-type]
     trainer_parser.set_defaults(**defaults)
     args = TrainingArguments(**vars(trainer_parser.parse_args(others)))
     args._n_gpu = min(args.n_gpu, 1)  # Several GPUs need torchrun. Without it the Trainer would use DataParallel.
