@@ -40,6 +40,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     rows = [{"input_ids": torch.cat([start, ids, end])} for ids in blocks]
 
     model = MraForMaskedLM.from_pretrained(args.resume_from_checkpoint or options.model, dtype=torch.float32)
+    model.accepts_loss_kwargs = False  # Its loss is always one batch's mean, which the Trainer has to average.
     masker = DataCollatorForLanguageModeling(tokenizer)
     return training.run(Trainer(model, args, masker, rows, processing_class=tokenizer))
 
