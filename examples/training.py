@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,10 @@ def parse(
     usage = parser.format_usage().removeprefix("usage: ")
     trainer_parser = HfArgumentParser(TrainingArguments, usage=usage)  # type: ignore[arg-type]
     trainer_parser.set_defaults(**defaults)
-    args = TrainingArguments(**vars(trainer_parser.parse_args(others)))
+    given = trainer_parser.parse_args(others)
+    if given.use_cpu:  # A rank's device is otherwise "cpu:0", on which transformers 5.17 can't resume.
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    args = TrainingArguments(**vars(given))
     args._n_gpu = min(args.n_gpu, 1)  # Several GPUs need torchrun. Without it the Trainer would use DataParallel.
 
     try:
