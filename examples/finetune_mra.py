@@ -3,6 +3,8 @@
 python examples/finetune_mra.py --model uw-madison/mra-base-4096-8-d3 --data book.txt --output-dir out
 """
 
+from typing import Any
+
 import readers
 import torch
 import training
@@ -39,7 +41,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     blocks = readers.token_blocks(documents, tokenizer, options.length - 2)
     rows = [{"input_ids": torch.cat([start, ids, end])} for ids in blocks]
 
-    model = MraForMaskedLM.from_pretrained(args.resume_from_checkpoint or options.model, dtype=torch.float32)
+    model: Any = MraForMaskedLM.from_pretrained(args.resume_from_checkpoint or options.model, dtype=torch.float32)
     model.accepts_loss_kwargs = False  # Its loss is always one batch's mean, which the Trainer has to average.
     masker = DataCollatorForLanguageModeling(tokenizer)
     return training.run(Trainer(model, args, masker, rows, processing_class=tokenizer))
