@@ -1,0 +1,174 @@
+"""Short training runs, each of which works on the ranks of `torchrun` and in one process.
+
+A job returns losses and whole gradients, which must not depend on the number of ranks.
+"""
+
+import datetime
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed import DistributedConfig
+
+import hub_kernels
+from hub_kernels.integrations.moe import forward as moe_forward
+from hub_kernels.models import XmcHead
+
+from ..integrations import families, mra_models
+from ..models.ssm import cases as mamba
+
+RANKS, STEPS, RATE = 2, 2, 0.1
+HAS_EP_SIZE = hasattr(DistributedConfig, "ep_size")
+
+
+def own(rows):
+    return rows.chunk(RANKS)[dist.get_rank()] if dist.is_initialized() else rows
+
+
+def mean_of_ranks(tensor):
+    tensor = tensor.detach().clone()
+    if dist.is_initialized():
+        dist.all_reduce(tensor, dist.ReduceOp.AVG)
+    return tensor
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.clone()
+
+
+def train(model, ids, call=None):
+    """The second step's results depend on the first one's update, so they would show stale weights."""
+    results = {}
+    trained = {name: weight for name, weight in model.train().named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.SGD(trained.values(), lr=RATE)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = (call or model)(input_ids=ids, labels=ids).loss
+        loss.backward()
+        results[f"loss {step}"] = mean_of_ranks(loss)
+        # A key's bias can't change a softmax, so its gradient is only noise.
+        results |= {f"{name} {step}": whole(one.grad) for name, one in trained.items() if "key.bias" not in name}
+        optimizer.step()
+    return results
+
+
+def ddp(model, ids):
+    return train(model, own(ids), DistributedDataParallel(model) if dist.is_initialized() else None)
+
+
+def fsdp(model, ids, dtype=None):
+    if not dist.is_initialized():
+        return train(model, ids)
+    options = {"mesh": dist.init_device_mesh("cpu", (RANKS,)), "mp_policy": MixedPrecisionPolicy(dtype, torch.float32)}
+    for layer in [module for module in model.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]:
+        fully_shard(layer, **options)
+    return train(fully_shard(model, **options), own(ids))
+
+
+def experts(_, *, wrap):
+    """One process runs transformers' own experts, since only the ranks call `enable()`."""
+    return wrap(families.tiny_lm(), families.tokens(4))
+
+
+def recomputed(model, ids):
+    model.gradient_checkpointing_enable()
+    return fsdp(model, ids)
+
+
+def attention(_, *, wrap):
+    model = mra_models.tiny_mra()
+    hub_kernels.enable(model, kernels=["mra", "rowwise"])
+    return wrap(model, mra_models.batch([128] * 4)["input_ids"])
+
+
+def scan(_, *, wrap):
+    return wrap(mamba.small_model(), mamba.tokens(4, 40))
+
+
+def save_checkpoints(folder):
+    families.tiny_lm().save_pretrained(folder / "usual")
+    model = families.tiny_lm(num_hidden_layers=1)
+    # All tokens share a large feature, for which the router shuns the second rank's experts.
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 0.3
+        model.model.layers[0].mlp.gate.weight[3:, 0] = -1
+    model.save_pretrained(folder / "lopsided")
+
+
+def planned(folder, *, checkpoint="usual", **plan):
+    """transformers shards the model as it loads it. Ranks share one batch, except under FSDP."""
+    config = DistributedConfig(**plan) if dist.is_initialized() else None
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / checkpoint, distributed_config=config)
+    ids, results = families.tokens(4), {}
+    if config:
+        weight = families.experts_of(model)[0].down_proj
+        assert RANKS * weight.to_local().numel() == weight.numel(), "the experts are not sharded"
+    if "fsdp_size" in plan:
+        return train(model, own(ids))
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    results["decoded"] = torch.stack(model.generate(ids, attention_mask=torch.ones_like(ids), **options).logits)
+    return results | train(model, ids)
+
+
+def labels(_):
+    """An encoder under DDP, and a sharded head that updates itself."""
+    torch.manual_seed(0)
+    encoder, x, positives = nn.Linear(12, 32), torch.randn(8, 12), torch.randint(-1, 301, (8, 3))
+    head = XmcHead(32, 301, process_group=dist.group.WORLD)
+    head.load_state_dict(nn.Linear(32, 301).state_dict())
+    call, ranks = (DistributedDataParallel(encoder), RANKS) if dist.is_initialized() else (encoder, 1)
+    optimizer, results = torch.optim.SGD(encoder.parameters(), lr=0.01 * ranks), {}
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        results[f"loss {step}"] = head.train_step(call(own(x)), own(positives), lr=RATE).detach()
+        results[f"encoder {step}"] = encoder.weight.grad * ranks
+        optimizer.step()
+    return results | head.full_state_dict()
+
+
+EXPERT_PARALLEL = {"tp_size": RANKS} | ({"ep_size": RANKS} if HAS_EP_SIZE else {"enable_expert_parallel": True})
+JOBS = {
+    "moe-ddp": partial(experts, wrap=ddp),
+    "moe-fsdp": partial(experts, wrap=fsdp),
+    "moe-fsdp-checkpointing": partial(experts, wrap=recomputed),
+    "moe-fsdp-plan": partial(planned, fsdp_size=RANKS),
+    "moe-expert-parallel": partial(planned, **EXPERT_PARALLEL),
+    "moe-expert-parallel-idle-rank": partial(planned, checkpoint="lopsided", **EXPERT_PARALLEL),
+    "mra-ddp": partial(attention, wrap=ddp),
+    "mra-fsdp": partial(attention, wrap=fsdp),
+    "mamba3-ddp": partial(scan, wrap=ddp),
+    "mamba3-fsdp": partial(scan, wrap=fsdp),
+    "mamba3-fsdp-bfloat16": partial(scan, wrap=partial(fsdp, dtype=torch.bfloat16)),
+    "labels": labels,
+}
+if HAS_EP_SIZE:
+    JOBS["moe-expert-parallel-all-reduce"] = partial(planned, ep_implementation="all_reduce", **EXPERT_PARALLEL)
+    JOBS["moe-expert-parallel-fsdp"] = partial(planned, ep_size=RANKS, fsdp_size=RANKS)
+else:  # Later versions don't split an expert over ranks.
+    JOBS["moe-tensor-parallel"] = partial(planned, tp_size=RANKS)
+
+
+def main(folder):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=5))
+    hub_kernels.enable()
+    report = {"results": {}, "experts calls": {}}
+    for name, job in JOBS.items():
+        with mock.patch.object(moe_forward, "moe_experts", wraps=moe_forward.moe_experts) as op:
+            report["results"][name] = job(folder)
+        report["experts calls"][name] = op.call_count
+    report["kernels"] = {kernel.name: (kernel.origin, str(kernel.path)) for kernel in hub_kernels.loaded()}
+    torch.save(report, folder / f"rank{dist.get_rank()}")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

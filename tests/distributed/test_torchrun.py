@@ -1,0 +1,63 @@
+"""Two gloo ranks, started by `torchrun` on an empty kernel cache, get the results of one process."""
+
+import shutil
+
+import pytest
+import torch
+
+import hub_kernels
+from hub_kernels import cache
+
+from ..harness import assert_same_bits, one_thread, run_python  # noqa: F401 (a fixture that every test uses)
+from ..integrations.compare import error
+from ..integrations.mra_models import no_stock_kernel  # noqa: F401 (likewise)
+from ..models.ssm.cases import GRADIENT_BOUNDS
+from . import jobs
+
+pytestmark = pytest.mark.slow
+KERNELS = ("moe", "mra", "ssm", "gemm", "rowwise")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    jobs.save_checkpoints(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    """The new cache has no kernel, but it has this run's object files, so a build has only to link."""
+    for name in KERNELS:
+        hub_kernels.get_kernel(name, device="cpu")
+    if cache.objects_folder().exists():
+        shutil.copytree(cache.objects_folder(), folder / "cache" / cache.root().name / "objects")
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={jobs.RANKS}"]
+    variables = {"HUB_KERNELS_CACHE": str(folder / "cache"), "HUB_KERNELS_SOURCES": "", "HUB_KERNELS_JIT": "1"}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    run_python(*launch, "-m", jobs.__name__, str(folder), **variables)
+    return [torch.load(folder / f"rank{rank}") for rank in range(jobs.RANKS)]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_one_rank_builds_and_the_other_takes_its_build(ranks, folder, kernel):
+    origins, paths = zip(*(rank["kernels"][kernel] for rank in ranks), strict=True)
+    assert sorted(origins) == ["cache", "jit"]
+    assert paths[0] == paths[1] and paths[0].startswith(str(folder / "cache"))
+
+
+@pytest.mark.parametrize("job", jobs.JOBS)
+def test_two_ranks_match_one_process(ranks, folder, job):
+    expected, (first, second) = jobs.JOBS[job](folder), (rank["results"][job] for rank in ranks)
+    assert all((rank["experts calls"][job] > 0) == job.startswith("moe") for rank in ranks)
+    assert first.keys() == expected.keys()
+    assert_same_bits(first, second)
+    for name, value in expected.items():
+        assert value.any(), name
+        assert error(first[name], value) < (GRADIENT_BOUNDS[torch.bfloat16] if "bfloat16" in job else 1e-4), name
+
+
+def test_the_idle_rank_has_no_tokens(ranks):
+    results = ranks[1]["results"]["moe-expert-parallel-idle-rank"]
+    for busy, idle in (grad.chunk(2) for name, grad in results.items() if ".experts." in name):
+        assert busy.any() and not idle.any()
