@@ -1,81 +1,9 @@
-"""How the GPU benchmarks measure. Times are in milliseconds."""
+"""How the GPU benchmarks measure, which is how `hub-kernels bench` does. Times are in milliseconds."""
 
-import functools
-import statistics
-import time
-from collections.abc import Callable, Mapping
+from hub_kernels.cli.bench_timing import Call, cold_ms, copy_bytes_per_ms, graph_ms, in_turns, peak_mib, wall_ms
 
-import torch
-
-Call = Callable[[], object]
-_WARM_UP_MS, _TIMED_MS = 20, 100
+__all__ = ["Call", "cold_ms", "copy_bytes_per_ms", "graph_ms", "in_turns", "peak_mib", "row", "wall_ms"]
 
 
 def row(*cells: object) -> None:
     print("| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), flush=True)
-
-
-@functools.cache
-def _larger_than_l2() -> torch.Tensor:
-    return torch.empty(256 * 2**20, dtype=torch.int8, device="cuda")
-
-
-def _cold_times(call: Call, count: int) -> list[float]:
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-    for start, end in events:
-        _larger_than_l2().zero_()
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in events]
-
-
-def cold_ms(call: Call) -> float:
-    """The median over 100 ms of calls, with L2 overwritten before each: the method of Triton's `do_bench`."""
-    call()
-    estimate = statistics.median(_cold_times(call, 5)) + 0.1  # overwriting L2 takes about that long
-    _cold_times(call, max(1, int(_WARM_UP_MS / estimate)))
-    return statistics.median(_cold_times(call, max(3, int(_TIMED_MS / estimate))))
-
-
-def in_turns(calls: Mapping[str, Call], rounds: int = 3) -> dict[str, float]:
-    """Each call's median `cold_ms`. They take turns, because a card at its power limit changes its clock."""
-    times = [{name: cold_ms(call) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: statistics.median(one[name] for one in times) for name in calls}
-
-
-def graph_ms(call: Call) -> float:
-    """`cold_ms` of the call in a CUDA graph: the GPU's time without the host's."""
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return cold_ms(graph.replay)
-
-
-def wall_ms(call: Call, count: int = 200) -> float:
-    """The median time on the host's clock from an idle GPU with a cold L2 until the result is ready."""
-    times = []
-    for _ in range(count):
-        _larger_than_l2().zero_()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times)
-
-
-def peak_mib(call: Call) -> float:
-    """The most memory in use during the call, above what was in use before."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
-def copy_bytes_per_ms() -> float:
-    """The bytes read and written by a copy of 1 GiB."""
-    source, target = torch.empty(2, 2**30, dtype=torch.int8, device="cuda")
-    return 2 * source.nbytes / cold_ms(lambda: target.copy_(source))

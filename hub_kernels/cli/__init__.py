@@ -6,6 +6,7 @@ import typer
 
 from .. import __version__
 from ..errors import KernelError
+from .bench import bench
 from .build import build
 from .demo import demo
 from .hub import index, publish
@@ -16,7 +17,7 @@ from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for _command in (demo, new, build, publish, index, install, lock, list_command, doctor, verify, cache_command):
+for _command in (demo, new, build, publish, index, install, lock, list_command, doctor, verify, bench, cache_command):
     app.command(_command.__name__.removesuffix("_command"))(_command)
 
 

@@ -1,0 +1,94 @@
+"""`hub-kernels bench`."""
+
+from contextlib import closing
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..build import workspace
+from ..errors import KernelError, announce
+from .bench_plot import draw
+from .bench_report import Report, Result, figure, one_line, read_report, to_document
+from .bench_worker import Worker
+from .common import Device, Json, print_json
+from .demo_report import BUSY
+
+
+class Size(StrEnum):
+    small = "small"
+    large = "large"
+
+
+def bench(
+    kernels: Annotated[list[str] | None, typer.Argument(help="By default all that are shipped.")] = None,
+    device: Device = None,
+    size: Annotated[Size | None, typer.Option(help="By default large on a GPU of 16 GB or more, else small.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw a chart.")] = None,
+    saved: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE.json", help="Show what --json saved, and measure nothing.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time our kernels beside stock code on this machine, and check that the two agree."""
+    if plot is not None and plot.suffix.lower() != ".svg":
+        raise KernelError(f"expected --plot to name an .svg file, got {str(plot)!r}")
+    if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
+        raise KernelError(f"expected --plot to name a file in a folder that exists, got {str(plot)!r}")
+    if saved is not None and (device or size):
+        raise KernelError("--from measures nothing; leave out --device and --size")
+
+    if saved is None:
+        report = _measure(_chosen(kernels, list(workspace.members())), device, size)
+    else:
+        report = read_report(saved)
+        chosen = _chosen(kernels, [result.kernel for result in report.results])
+        report.results = [result for result in report.results if result.kernel in chosen]
+    if as_json:
+        print_json(to_document(report))
+    else:
+        _show(report)
+    if plot is not None:
+        plot.write_bytes(draw(report))
+    if any(result.error is not None for result in report.results):
+        raise typer.Exit(1)
+
+
+def _chosen(kernels: list[str] | None, known: list[str]) -> list[str]:
+    for name in kernels or ():
+        if name not in known:
+            raise KernelError(f"expected kernels among {list(dict.fromkeys(known))}, got {name!r}")
+    return kernels or known
+
+
+def _measure(kernels: list[str], device: str | None, size: Size | None) -> Report:
+    with closing(Worker(f"{__package__}.bench_measure")) as worker:
+        report: Report = worker.call("plan", kernels, device, size and size.value)
+        for index, result in enumerate(report.results):
+            announce(f"[{index + 1}/{len(report.results)}] timing {result.name}")
+            try:
+                report.results[index] = worker.call("measure", result.name, report.device, report.size)
+            except KernelError as error:
+                result.error = str(error)
+    return report
+
+
+def _show(report: Report) -> None:
+    print(one_line(f"{report.hardware}; {report.software}"))
+    for result in report.results:
+        print(f"\n{_heading(result)}")
+        for timing in result.timings:
+            times = f"ours {figure(timing.ours_ms):>6} ms, stock {figure(timing.stock_ms):>6} ms"
+            print(f"  {timing.passes:13} {figure(timing.speedup):>6}x  {times} ({one_line(timing.stock)})")
+        if result.error is not None:
+            print("  failed:", "\n    ".join(map(one_line, result.error.splitlines())))
+        elif result.difference is not None:
+            when = f" when {one_line(result.compared_when)}" * bool(result.compared_when)
+            print(f"  the two agree{when}: the relative difference is {result.difference:.1e}")
+    if any(result.busy for result in report.results):
+        print(f"\n{BUSY}")
+
+
+def _heading(result: Result) -> str:
+    return one_line(f"{result.name} ({result.kernel})" + f": {result.shape}, {result.dtype}" * bool(result.shape))
