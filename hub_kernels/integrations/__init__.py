@@ -12,9 +12,9 @@ from torch import nn
 
 __all__ = ["disable", "enable"]
 
-_DEFAULT = ("moe", "mra")
+_DEFAULT = ("moe", "mra", "ssm")
 _ADAPTERS = (*_DEFAULT, "rowwise")
-_WITHOUT_ADAPTER = ("ssm", "gemm")
+_WITHOUT_ADAPTER = ("gemm",)
 
 
 def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:
