@@ -75,7 +75,7 @@ def _attention(random: Random, batch: int, length: int, heads: int, per_row: int
     q, k, v = (random(batch, length, heads, _HEAD_SIZE).transpose(1, 2) for _ in range(3))
     rows = length // _BLOCK
     return Sides(
-        f"{batch} x {length:,} tokens, {heads} heads, {per_row} of {rows} blocks a row",
+        f"{batch} x {length:,} tokens, {heads} heads, {per_row} blocks a row",
         [q, k, v],
         partial(ops.mra_attention, q, k, v, num_blocks=rows * per_row),
         {"torch SDPA, which is exact": partial(F.scaled_dot_product_attention, q, k, v)},
@@ -102,7 +102,7 @@ def _scan(random: Random, batch: int, length: int, heads: int, rank: int) -> Sid
         f"{batch} x {length:,} tokens, {heads} heads, state {_STATES}" + f", rank {rank}" * (rank > 1),
         list(inputs.values()),
         partial(ops.mimo_scan, **arguments),
-        {"chunked scan in plain PyTorch": partial(import_reference(found.build, found.folder).mimo_scan, **inputs)},
+        {"plain PyTorch, chunked, in fp32": partial(import_reference(found.build, found.folder).mimo_scan, **inputs)},
     )
 
 

@@ -65,7 +65,7 @@ def draw(report: Report) -> bytes:
         _row(svg, result, axis, _TOP + _ROW * index)
     _add(svg, "line", "par", x1=axis.x(1), x2=axis.x(1), y1=_TOP, y2=bottom)
 
-    note = "Median times on random inputs. The scale is logarithmic, and longer is faster."
+    note = "Median times on random inputs. The scale is logarithmic; right of the line, ours is faster."
     note += " Other processes held the cores." * any(result.busy for result in sound)
     _text(svg, "note", _MARGIN, height - 18, note, most=120)
     ElementTree.indent(svg)

@@ -19,10 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 import hub_kernels
-from hub_kernels.integrations.moe import forward as moe_forward
 from hub_kernels.models import XmcHead
+from hub_kernels.ops import _dispatch
 
-from ..integrations import families, mra_models
+from ..integrations import families, mamba2_models, mra_models
 from ..models.ssm import cases as mamba
 
 RANKS, STEPS, RATE = 2, 2, 0.1
@@ -93,6 +93,11 @@ def scan(_, *, wrap):
     return wrap(mamba.small_model(), mamba.tokens(4, 40))
 
 
+def stock_scan(_, *, wrap):
+    """One process runs transformers' own scan."""
+    return wrap(mamba2_models.new_model(), families.tokens(4))
+
+
 def save_checkpoints(folder):
     families.tiny_lm().save_pretrained(folder / "usual")
     model = families.tiny_lm(num_hidden_layers=1)
@@ -144,6 +149,8 @@ JOBS = {
     "moe-expert-parallel-idle-rank": partial(planned, checkpoint="lopsided", **EXPERT_PARALLEL),
     "mra-ddp": partial(attention, wrap=ddp),
     "mra-fsdp": partial(attention, wrap=fsdp),
+    "mamba2-ddp": partial(stock_scan, wrap=ddp),
+    "mamba2-fsdp": partial(stock_scan, wrap=fsdp),
     "mamba3-ddp": partial(scan, wrap=ddp),
     "mamba3-fsdp": partial(scan, wrap=fsdp),
     "mamba3-fsdp-bfloat16": partial(scan, wrap=partial(fsdp, dtype=torch.bfloat16)),
@@ -159,11 +166,11 @@ else:  # Later versions don't split an expert over ranks.
 def main(folder):
     dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=5))
     hub_kernels.enable()
-    report = {"results": {}, "experts calls": {}}
+    report = {"results": {}, "kernels used": {}}
     for name, job in JOBS.items():
-        with mock.patch.object(moe_forward, "moe_experts", wraps=moe_forward.moe_experts) as op:
+        with mock.patch.object(_dispatch, "_kernels", {}) as used:
             report["results"][name] = job(folder)
-        report["experts calls"][name] = op.call_count
+        report["kernels used"][name] = {kernel for kernel, _ in used}
     report["kernels"] = {kernel.name: (kernel.origin, str(kernel.path)) for kernel in hub_kernels.loaded()}
     torch.save(report, folder / f"rank{dist.get_rank()}")
     dist.barrier()

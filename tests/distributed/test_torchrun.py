@@ -15,7 +15,8 @@ from ..models.ssm.cases import GRADIENT_BOUNDS
 from . import jobs
 
 pytestmark = pytest.mark.slow
-KERNELS = ("moe", "mra", "ssm", "gemm", "rowwise")
+USED = {"moe": {"moe"}, "mra": {"mra", "rowwise"}, "mamba2": {"ssm"}, "mamba3": {"ssm"}, "labels": {"gemm"}}
+KERNELS = sorted(set.union(*USED.values()))
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +34,8 @@ def ranks(folder):
     if cache.objects_folder().exists():
         shutil.copytree(cache.objects_folder(), folder / "cache" / cache.root().name / "objects")
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={jobs.RANKS}"]
-    variables = {"HUB_KERNELS_CACHE": str(folder / "cache"), "HUB_KERNELS_SOURCES": "", "HUB_KERNELS_JIT": "1"}
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    variables = {"HUB_KERNELS_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     run_python(*launch, "-m", jobs.__name__, str(folder), **variables)
     return [torch.load(folder / f"rank{rank}") for rank in range(jobs.RANKS)]
 
@@ -42,14 +43,16 @@ def ranks(folder):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_one_rank_builds_and_the_other_takes_its_build(ranks, folder, kernel):
     origins, paths = zip(*(rank["kernels"][kernel] for rank in ranks), strict=True)
-    assert sorted(origins) == ["cache", "jit"]
+    if "installed" in origins:
+        pytest.skip("an installed wheel needs no cache")
+    assert sorted(origins) in (["cache", "jit"], ["cache", "download"])  # the latter with HUB_KERNELS_SOURCES
     assert paths[0] == paths[1] and paths[0].startswith(str(folder / "cache"))
 
 
 @pytest.mark.parametrize("job", jobs.JOBS)
 def test_two_ranks_match_one_process(ranks, folder, job):
     expected, (first, second) = jobs.JOBS[job](folder), (rank["results"][job] for rank in ranks)
-    assert all((rank["experts calls"][job] > 0) == job.startswith("moe") for rank in ranks)
+    assert all(rank["kernels used"][job] == USED[job.split("-")[0]] for rank in ranks)
     assert first.keys() == expected.keys()
     assert_same_bits(first, second)
     for name, value in expected.items():
