@@ -41,7 +41,16 @@ def mean_of_ranks(tensor):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.clone()
+    if not isinstance(tensor, DTensor):
+        return tensor.clone()
+    placement = tensor.placements[-1]
+    if not hasattr(placement, "split_factor"):
+        return tensor.full_tensor()
+    # Each rank has its part of the gate, then of the up-projection. torch 2.11 can't gather that.
+    parts = [torch.empty_like(tensor.to_local()) for _ in range(RANKS)]
+    dist.all_gather(parts, tensor.to_local())
+    halves = zip(*(part.chunk(2, placement.dim) for part in parts), strict=True)
+    return torch.cat([piece for half in halves for piece in half], placement.dim)
 
 
 def train(model, ids, call=None):
@@ -73,9 +82,9 @@ def fsdp(model, ids, dtype=None):
     return train(fully_shard(model, **options), own(ids))
 
 
-def experts(_, *, wrap):
+def experts(_, *, wrap, **changes):
     """One process runs transformers' own experts, since only the ranks call `enable()`."""
-    return wrap(families.tiny_lm(), families.tokens(4))
+    return wrap(families.tiny_lm(**changes), families.tokens(4))
 
 
 def recomputed(model, ids):
@@ -144,6 +153,8 @@ JOBS = {
     "moe-ddp": partial(experts, wrap=ddp),
     "moe-fsdp": partial(experts, wrap=fsdp),
     "moe-fsdp-checkpointing": partial(experts, wrap=recomputed),
+    # With all experts chosen, rounding can't change the routing.
+    "moe-fsdp-bfloat16": partial(experts, wrap=partial(fsdp, dtype=torch.bfloat16), num_experts_per_tok=6),
     "moe-fsdp-plan": partial(planned, fsdp_size=RANKS),
     "moe-expert-parallel": partial(planned, **EXPERT_PARALLEL),
     "moe-expert-parallel-idle-rank": partial(planned, checkpoint="lopsided", **EXPERT_PARALLEL),
