@@ -230,3 +230,10 @@ def test_a_damaged_report_is_refused_or_drawn(tmp_path):
             assert "damaged.json" in str(error)
             refused += 1
     assert 0 < refused < 300
+
+
+def test_a_busy_machine_is_named(tmp_path):
+    report = report_of()
+    report.results[0].busy = True
+    assert "timings are unreliable" in cli("bench", "moe", "--from", saved(tmp_path, report))
+    assert texts(draw(report))[-1].endswith("The machine was busy.")

@@ -65,8 +65,8 @@ def draw(report: Report) -> bytes:
         _row(svg, result, axis, _TOP + _ROW * index)
     _add(svg, "line", "par", x1=axis.x(1), x2=axis.x(1), y1=_TOP, y2=bottom)
 
-    note = "Median times on random inputs. The scale is logarithmic; right of the line, ours is faster."
-    note += " Other processes held the cores." * any(result.busy for result in sound)
+    note = "Median times on random inputs. On this log scale, bars to the right are gains."
+    note += " The machine was busy." * any(result.busy for result in sound)
     _text(svg, "note", _MARGIN, height - 18, note, most=120)
     ElementTree.indent(svg)
     return ElementTree.tostring(svg, encoding="unicode").encode() + b"\n"
