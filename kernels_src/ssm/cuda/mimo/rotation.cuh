@@ -96,17 +96,21 @@ struct Bias {
 
   __device__ __forceinline__ Bias(const float* all, const Chunk& chunk) {
     if (!all) return;
+    repeat<kBands * 2>([&](int n) {
+      const float2 both = unrounded(all, chunk, n / 2, n % 2);
+      pairs[n / 2][n % 2] = pack<T>(both.x, both.y);
+    });
+  }
+
+  static __device__ __forceinline__ float2 unrounded(const float* all, const Chunk& chunk, int band, int part) {
     const unsigned first_row = chunk.head * chunk.ranks + chunk.rank(Layout::row(0));
     const float* first = all + (first_row * chunk.states + stored_col(chunk, Layout::angle(0, 0), 0));
-    repeat<kBands * 2>([&](int n) {
-      const int band = n / 2, part = n % 2;
-      const auto value = [&](int i) {
-        const bool exists = chunk.rank(Layout::row(i)) < chunk.ranks && 2 * Layout::angle(band, i) < chunk.states;
-        const int ranks = kTransposed ? chunk.rank(i) : 0, angles = 32 * band + (kTransposed ? 0 : i);
-        return exists ? first[ranks * chunk.states + stored_col(chunk, angles, part)] : 0;
-      };
-      pairs[band][part] = pack<T>(value(0), value(1));
-    });
+    const auto value = [&](int i) {
+      const bool exists = chunk.rank(Layout::row(i)) < chunk.ranks && 2 * Layout::angle(band, i) < chunk.states;
+      const int ranks = kTransposed ? chunk.rank(i) : 0, angles = 32 * band + (kTransposed ? 0 : i);
+      return exists ? first[ranks * chunk.states + stored_col(chunk, angles, part)] : 0;
+    };
+    return {value(0), value(1)};
   }
 
   __device__ __forceinline__ void add_to(Band<T>& values, int band) const {
@@ -191,5 +195,22 @@ struct Rotation {
     });
   }
 };
+
+// The bias and the rotation in fp32. A norm magnifies the error of a small o, so its forward sweeps round only once.
+template <class T>
+__device__ __forceinline__ void prepare_in_fp32(Band<T>& values, const float* bias, const Angles& angles,
+                                                const Chunk& chunk, int band) {
+  float2 offsets[2] = {};
+  if (bias) repeat<2>([&](int part) { offsets[part] = Bias<T, false>::unrounded(bias, chunk, band, part); });
+  repeat<kRows / 8>([&](int n) {
+    const auto turned = [&](int i, float angle, float e_offset, float f_offset) {
+      const float e = values.at(0, i) + e_offset, f = values.at(1, i) + f_offset;
+      return float2{e * __cosf(angle) - f * __sinf(angle), f * __cosf(angle) + e * __sinf(angle)};
+    };
+    const float2 first = turned(2 * n, angles.radians[n].x, offsets[0].x, offsets[1].x);
+    const float2 second = turned(2 * n + 1, angles.radians[n].y, offsets[0].y, offsets[1].y);
+    values.pair(0, 2 * n) = pack<T>(first.x, second.x), values.pair(1, 2 * n) = pack<T>(first.y, second.y);
+  });
+}
 
 }  // namespace hk::ssm::mimo

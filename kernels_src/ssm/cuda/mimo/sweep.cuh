@@ -142,9 +142,10 @@ class Sweeper {
   __device__ __forceinline__ void prepare(int step) {
     if (form_.angles == 0 && !problem_.per_head.b_bias && !problem_.per_head.c_bias) return;
     Stage& stage = memory_.stages[step % 2];
+    if (kForward && form_.normed) return prepare_for_norm(stage, chunk_at(step));
     repeat<kBands>([&](int band) {
       const auto biased = [&](Tile<kStates>& tile, const Bias<T, false>& bias) {
-        Band<T> values = form_.adjacent ? read_interleaved_band<T>(tile, band) : read_band<T, false>(tile, band);
+        Band<T> values = read_copied(tile, band);
         bias.add_to(values, band);
         return values;
       };
@@ -158,6 +159,22 @@ class Sweeper {
       write_band(stage.other, band, other);
       if (Outputs::kWanted) write_band(stage.own, band, own);
     });
+  }
+
+  __device__ __forceinline__ void prepare_for_norm(Stage& stage, const Chunk& chunk) {
+#pragma unroll 1
+    for (int n = 0; n < kBands * (1 + Outputs::kWanted); ++n) {
+      const int band = n % kBands, queries = n / kBands;
+      Tile<kStates>& tile = queries ? stage.own : stage.other;
+      Band<T> values = read_copied(tile, band);
+      const float* bias = queries ? problem_.per_head.c_bias : problem_.per_head.b_bias;
+      prepare_in_fp32(values, bias, angle_reader_.read(chunk, band), chunk, band);
+      write_band(tile, band, values);
+    }
+  }
+
+  __device__ __forceinline__ Band<T> read_copied(Tile<kStates>& tile, int band) const {
+    return form_.adjacent ? read_interleaved_band<T>(tile, band) : read_band<T, false>(tile, band);
   }
 
   __device__ __forceinline__ void advance(int step, const Values& values) {
