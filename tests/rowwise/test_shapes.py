@@ -31,9 +31,11 @@ def test_widths(device, dtype, op):
 
 def test_many_rows_for_each_partial_sum(device, dtype):
     """Blocks and clusters go round their buffers several times, and the last round is partial."""
-    on_gpu = [(5501, 768), (701, 8192), (331, 12288), (171, 32768), (83, 65536), (40, 65544), (300_001, 8)]
-    for shape in [(1100, 40), (17_000, 3), *(on_gpu if device == "cuda" else [])]:
-        check(random_case("layer_norm", device, dtype, *shape))
+    on_gpu = [(5501, 768), (701, 8192), (331, 12288), (171, 32768), (83, 65536), (40, 65544)]
+    for shape in [(1100, 40), (17_000, 3), (300_001, 8), *(on_gpu if device == "cuda" else [])]:
+        case = random_case("layer_norm", device, dtype, *shape)
+        case.grad_out /= 4  # keeps the sum of 300,001 rows within fp16
+        check(case)
 
 
 @pytest.mark.parametrize("absent", [(), ("weight",), ("bias",), ("weight", "bias")], ids=str)

@@ -38,13 +38,16 @@ def test_expanded_inputs_and_gradient(device):
 
 @pytest.mark.slow
 def test_offsets_past_2_to_the_31(device):
-    case = random_case(device, torch.bfloat16, batch=1, length=66_000, heads=2, width=8, rank=1, groups=1, states=16)
-    expected = case.expected()
+    """It has no norm: among this many tokens some o is near zero, and the norm of that is ill-conditioned."""
+    sizes = {"batch": 1, "length": 66_000, "heads": 2, "width": 8, "rank": 1, "groups": 1, "states": 16}
+    case = random_case(device, torch.bfloat16, present=without("norm_w"), **sizes)
+    compact = case.results()
+    assert_matches(case, compact, case.expected())
     projection = torch.empty(1, 66_000, 32_768, dtype=torch.bfloat16, device=device)
     places = [(case.tensors, name) for name in ("x", "z", "b", "c", "omega")] + [(case.cotangents, "y")]
     for columns, (owner, name) in zip(projection.split(16, -1), places, strict=False):
         owner[name] = columns.unflatten(-1, owner[name].shape[2:]).copy_(owner[name])
-    assert_matches(case, case.results(), expected)
+    assert_same_bits(case.results(), compact)
 
 
 def test_every_input_in_16_bits(device):
