@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .venv/oldest
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 KERNEL_PACKAGES := $(dir $(wildcard kernels_src/*/torch-ext/*/__init__.py))
 
 .PHONY: demo test test-oldest lint cuda
@@ -13,17 +14,17 @@ demo: $(if $(shell command -v nvidia-smi),$(NVCC_READY),$(READY))
 	$(BIN)/hub-kernels demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # What talks to transformers or the Hub, on the oldest supported versions of both.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/integrations tests/hub/test_hub.py tests/hub/test_publish.py \
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) tests/integrations tests/distributed tests/hub/test_hub.py tests/hub/test_publish.py \
 		tests/models/ssm/test_mamba3_generation.py tests/models/ssm/test_mamba3_checkpoints.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy hub_kernels models
+	$(BIN)/mypy hub_kernels models examples
 	for package in $(KERNEL_PACKAGES); do $(BIN)/mypy $$package || exit; done
 
 # Compiles every kernel for the release archs. It needs no GPU.
