@@ -4,17 +4,16 @@ import math
 import os
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from .. import __version__
 from ..errors import KernelError
-from ..loader import get_kernel, loaded
 from .bench_cases import CASES, Case, Side, Sides
 from .bench_report import BOTH, FORWARD, Report, Result, Timing
 from .bench_timing import Call, cold_ms, in_turns, wall_ms
+from .common import build_in_use
 from .demo import _device
 from .demo_measure import watch_cores
 
@@ -85,8 +84,7 @@ def _fill(result: Result, case: Case, device: torch.device, sizes: tuple[int, ..
 
 
 def _native_build(kernel: str, device: torch.device) -> str:
-    module = Path(get_kernel(kernel, device=device).__file__ or "")
-    record = next(record for record in loaded() if record.path in module.parents)
+    record = build_in_use(kernel, device)
     if record.origin == "reference":
         raise KernelError(f"expected a native build of {kernel}, got its reference; `hub-kernels doctor` says why")
     return f"{record.version} {record.variant}"

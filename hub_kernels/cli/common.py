@@ -3,12 +3,17 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..variants import Build
 from ..versions import show
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..loader import LoadedKernel
 
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 Sources = Annotated[
@@ -41,6 +46,14 @@ def print_reports(reports: Sequence[Mapping[str, object]], *, as_json: bool) -> 
         table.add_row(*(Text(" ".join(cell) if isinstance(cell, list) else str(cell)) for cell in report.values()))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def build_in_use(kernel: str, device: "torch.device") -> "LoadedKernel":
+    """A process may have loaded several builds of a kernel. This is the one that the device gets."""
+    from ..loader import get_kernel, loaded
+
+    package = Path(get_kernel(kernel, device=device).__file__ or "")
+    return next(record for record in loaded() if package.is_relative_to(record.path))
 
 
 def build_report(build: Build, folder: Path, origin: str) -> dict[str, object]:

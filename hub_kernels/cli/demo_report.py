@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Column, Table
 from rich.text import Text
+
+from .common import build_in_use
 
 if TYPE_CHECKING:
     import torch
@@ -26,10 +27,7 @@ def setting(kernel_name: str, model: str | None, device: "torch.device", dtype: 
     import torch
     import transformers
 
-    from .. import get_kernel, loaded
-
-    package = Path(get_kernel(kernel_name, device=device).__file__ or "")
-    kernel = next(record for record in loaded() if package.is_relative_to(record.path))
+    kernel = build_in_use(kernel_name, device)
     return {
         "model": model,
         "random_weights": model is None,
