@@ -44,7 +44,8 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The copies started since the last call form a group, and a thread can wait for all but its last kPending groups.
+// The copies started since the last call form a group, even if there were none. A thread can wait for all but its last
+// kPending groups.
 __device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

@@ -12,6 +12,7 @@ namespace hk {
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kVectorSize = 8;  // 16-bit values in a uint4
+constexpr float kLog2E = 1.44269504f;
 
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, nv_bfloat16>;

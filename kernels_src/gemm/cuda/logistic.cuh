@@ -6,8 +6,6 @@
 
 namespace hk::gemm {
 
-constexpr float kLog2E = 1.44269504f;
-
 __device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
 
 // softplus(x) = max(x, 0) + log(1 + exp(-|x|)). Multiplying the logarithms' arguments leaves one logarithm for all.

@@ -7,8 +7,6 @@
 
 namespace hk::mra {
 
-constexpr float kLog2E = 1.44269504f;
-
 // The thread's two rows.
 template <int kWidth>
 struct Softmax {

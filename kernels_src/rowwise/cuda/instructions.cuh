@@ -27,14 +27,6 @@ __device__ __forceinline__ void copy_8_bytes_async(uint32_t destination, const v
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(destination), "l"(source) : "memory");
 }
 
-// Makes a group of this thread's copies since the last call, even if there were none.
-__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kPending>
-__device__ __forceinline__ void wait_for_all_groups_but() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
 #if __CUDA_ARCH__ >= 900
 
 // Lets the cluster's other blocks use the barriers that this thread has initialised, after the next cluster_sync.

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   // All teams go on while the first has a row, because they share the block's barrier.
   for (unsigned round = 0; norm.rows.count > row - team.index; ++round, row += step) {
     auto& stage = ring.stages[round % kStages];
-    wait_for_all_groups_but<kStages - 1>();
+    wait_for_copy_groups<kStages - 1>();
     const Moments moments = stage.moments[threadIdx.x];
     float normal[kPacks][kSize], grad[kPacks][kSize];
     float2 sums = {};

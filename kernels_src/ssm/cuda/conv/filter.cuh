@@ -19,7 +19,7 @@ __device__ __forceinline__ float load_value(const void* data, Dtype dtype, int64
                                   : __uint_as_float(dtype == Dtype::kBFloat16 ? bits << 16 : bits);
 }
 
-__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-1.44269504f * x)); }
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
 
 // 8 bytes of adjacent channels if kWide, and one channel if not. 16 bytes would leave too few registers for loads.
 template <class T, bool kWide>

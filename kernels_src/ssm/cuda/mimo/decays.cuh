@@ -36,7 +36,7 @@ struct alignas(16) Decays {
   __device__ __forceinline__ void set(const TokenScalars& scalars) {
     if (threadIdx.x >= kWarpSize) return;
     // A decay of 2^-128 comes out as zero, and unlike -infinity it leaves the differences of the sums precise.
-    constexpr float kLog2E = 1.44269504f, kLeast = -128;
+    constexpr float kLeast = -128;
     const float steps[2] = {at_least(scalars.log_decay[0] * kLog2E, kLeast),
                             at_least(scalars.log_decay[1] * kLog2E, kLeast)};
     const float through = warp_prefix_sum(steps[0] + steps[1]), before = __shfl_up_sync(kAllLanes, through, 1);
