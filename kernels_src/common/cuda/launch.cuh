@@ -23,6 +23,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  int teams = 1;  // of `threads` each, told apart by threadIdx.y
 };
 
 class Launcher {
@@ -50,7 +51,8 @@ class Launcher {
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
     const unsigned attribute_count = !sm90a ? 0 : grid.cluster == 1 ? 1 : 2;
-    const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream,
+    const dim3 block(grid.threads, grid.teams);
+    const cudaLaunchConfig_t config{dim3(grid.blocks), block,          size_t(grid.shared_bytes), stream,
                                     attributes,        attribute_count};
     check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }

@@ -22,12 +22,6 @@ __device__ __forceinline__ void store_vector(void* address, const uint4& vector)
   *static_cast<uint4*>(address) = vector;
 }
 
-// To global memory. Around a plain store the compiler would branch, and then can't overlap the work before several.
-__device__ __forceinline__ void store_if(bool wanted, uint32_t* address, uint32_t value) {
-  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global.b32 [%0], %1; }" ::"l"(address),
-               "r"(value), "r"(int(wanted)));
-}
-
 // base + row * row_bytes in one instruction. Left to itself, the compiler hoists the product out of loops, which
 // costs two registers a row.
 __device__ __forceinline__ const char* row_address(const char* base, uint32_t row, uint32_t row_bytes) {
@@ -55,6 +49,16 @@ __device__ __forceinline__ void wait_for_copy_groups() {
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Lines have 128 bytes. All threads call this.
+__device__ __forceinline__ void prefetch_lines(const void* first, int lines) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x == 0 && lines > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(128 * lines));
+#else
+  for (int line = threadIdx.x; line < lines; line += blockDim.x) prefetch(static_cast<const char*>(first) + 128 * line);
+#endif
 }
 
 // Tiles in shared memory have rows of 128 bytes, whose 16-byte chunks are permuted by the row so that a column of

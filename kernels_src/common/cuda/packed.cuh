@@ -11,6 +11,7 @@ namespace hk {
 template <class T>
 struct Packed {
   using Native = std::conditional_t<kIsBFloat16<T>, nv_bfloat162, half2>;
+  static constexpr uint32_t kOnes = kIsBFloat16<T> ? 0x3f803f80 : 0x3c003c00;
 
   static __device__ __forceinline__ uint32_t add(uint32_t a, uint32_t b) { return bits(__hadd2_rn(of(a), of(b))); }
   static __device__ __forceinline__ uint32_t mul(uint32_t a, uint32_t b) { return bits(__hmul2_rn(of(a), of(b))); }
@@ -29,20 +30,27 @@ __device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
   return matrix;
 }
 
-// Writes four matrices to shared memory. row_address(matrix, row) says where 16 bytes go.
-template <class RowAddress>
+// Writes four matrices, or their transposes, to shared memory. row_address(matrix, row) says where 16 bytes go.
+template <bool kTransposed = false, class RowAddress>
 __device__ __forceinline__ void write_matrices(const uint32_t (&matrices)[4], RowAddress row_address) {
   const int lane = threadIdx.x % kWarpSize;
 #if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address(lane / 8, lane % 8)),
-      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
-      : "memory");
+#define HK_STMATRIX(FORM)                                                                                 \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])                     \
+               : "memory")
+  const uint32_t address = row_address(lane / 8, lane % 8);
+  if constexpr (kTransposed) {
+    HK_STMATRIX(".trans");
+  } else {
+    HK_STMATRIX("");
+  }
+#undef HK_STMATRIX
 #else
 #pragma unroll
   for (int matrix = 0; matrix < 4; ++matrix) {
-    asm volatile("st.shared.b32 [%0], %1;" ::"r"(row_address(matrix, lane / 4) + lane % 4 * 4), "r"(matrices[matrix])
-                 : "memory");
+    const uint32_t pair = kTransposed ? transposed(matrices[matrix]) : matrices[matrix];
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(row_address(matrix, lane / 4) + lane % 4 * 4), "r"(pair) : "memory");
   }
 #endif
 }

@@ -1,4 +1,4 @@
-// Products by a thread block of four warps, sums[64, N] += a[64, K] @ b[N, K].T, with `b` in blocks of shared
+// Products by a team of four warps, sums[64, N] += a[64, K] @ b[N, K].T, with `b` in blocks of shared
 // memory. The sm90a build has one wgmma read `b` for all; elsewhere each warp does so for mma.sync.
 #pragma once
 
@@ -29,6 +29,12 @@ struct alignas(1024) Tile {
     return col / 64 * kBlockBytes + row * kSwizzleBytes + (col / 8 ^ row) % 8 * 16;
   }
 
+  // offset(row + rows, col + cols) from offset(row, col), if neither sum carries a bit. That takes one instruction for
+  // constant steps.
+  static __device__ __forceinline__ uint32_t moved(uint32_t start, unsigned rows, unsigned cols) {
+    return (start ^ offset(rows, cols) % kSwizzleBytes) + offset(rows, cols) / kSwizzleBytes * kSwizzleBytes;
+  }
+
   template <class Value>
   __device__ __forceinline__ Value& at(unsigned row, unsigned col) {
     return *reinterpret_cast<Value*>(bytes + offset(row, col / 8 * 8) + col % 8 * 2);
@@ -41,10 +47,11 @@ __device__ __forceinline__ uint32_t block_of_slice(uint32_t tile, int slice) {
   return kMajor == Major::kDepth ? tile + slice / 4 * kBlockBytes : tile;
 }
 
-// What to add to a tile's description to reach a slice.
+// Only the low word of a tile's description changes with the slice.
 template <Major kMajor>
-__device__ __forceinline__ int slice_step(int slice) {
-  return block_of_slice<kMajor>(0, slice) / 16 + slice % 4 * sm90::kSliceStep<kMajor>;
+__device__ __forceinline__ uint64_t describe_slice(uint32_t tile, int slice) {
+  const uint32_t step = block_of_slice<kMajor>(0, slice) / 16 + slice % 4 * sm90::kSliceStep<kMajor>;
+  return sm90::describe_tile(0) >> 32 << 32 | (uint32_t(sm90::describe_tile(tile)) + step);
 }
 
 // The left side of a product. Its layout is that of Sums<kDepth>, with two adjacent columns in a register.
@@ -92,7 +99,20 @@ struct Operand {
 #pragma unroll
     for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
       write_matrices(slices[slice], [&](unsigned matrix, unsigned row) {
-        return tile.address() + tile.offset(16 * warp() + matrix % 2 * 8 + row, 16 * slice + matrix / 2 * 8);
+        return tile.address() +
+               tile.moved(tile.offset(16 * warp() + matrix % 2 * 8 + row, matrix / 2 * 8), 0, 16 * slice);
+      });
+    }
+  }
+
+  // Only the tile's first `rows`, rounded up to a slice, are written.
+  __device__ __forceinline__ void write_transposed(Tile<64>& tile, int rows = kDepth) const {
+#pragma unroll
+    for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
+      if (slice > 0 && kSliceDepth * slice >= rows) break;
+      write_matrices<true>(slices[slice], [&](unsigned matrix, unsigned row) {
+        return tile.address() +
+               tile.moved(tile.offset(matrix / 2 * 8 + row, 16 * warp() + matrix % 2 * 8), 16 * slice, 0);
       });
     }
   }
@@ -157,12 +177,11 @@ template <Major kMajor, class T, int kCols, int kDepth>
 __device__ __forceinline__ void start(Sums<kCols>& sums, const Operand<T, kDepth>& a,
                                       const Tile<kMajor == Major::kDepth ? kDepth : kCols>& b) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const uint64_t description = sm90::describe_tile(b.address());
   sm90::pin(flat(sums));
   sm90::begin_products();
 #pragma unroll
   for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
-    start_slice<T, kMajor>(flat(sums), a.slices[slice], description + slice_step<kMajor>(slice));
+    start_slice<T, kMajor>(flat(sums), a.slices[slice], describe_slice<kMajor>(b.address(), slice));
   }
   sm90::commit_products();
 #else
@@ -179,21 +198,19 @@ __device__ __forceinline__ void start(Sums<kCols>& sums, const Operand<T, kDepth
 #endif
 }
 
-// The same for an `a` in shared memory, or with Major::kWidth its transpose, and for sums that are still zero.
-template <class T, Major kMajorA, int kDepth>
+// sums = a @ b.T, with both in shared memory, for sums that are still zero.
+template <class T, int kDepth>
 __device__ __forceinline__ void start_from_tiles(Sums<64>& sums, const Tile<kDepth>& a, const Tile<kDepth>& b) {
-  static_assert(kMajorA == Major::kDepth || kDepth == 64);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const uint64_t left = sm90::describe_tile(a.address()), right = sm90::describe_tile(b.address());
   sm90::begin_products();
 #pragma unroll
   for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
-    sm90::start_product<T, 64, kMajorA, Major::kDepth>(flat(sums), left + slice_step<kMajorA>(slice),
-                                                       right + slice_step<Major::kDepth>(slice), slice > 0);
+    const auto of = [&](const Tile<kDepth>& tile) { return describe_slice<Major::kDepth>(tile.address(), slice); };
+    sm90::start_product<T, 64, Major::kDepth, Major::kDepth>(flat(sums), of(a), of(b), slice > 0);
   }
   sm90::commit_products();
 #else
-  start<Major::kDepth>(sums, Operand<T, kDepth>::template read<kMajorA>(a), b);
+  start<Major::kDepth>(sums, Operand<T, kDepth>::read(a), b);
 #endif
 }
 

@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <string>
+
 #include "common/cuda/launch.cuh"
 #include "common/cuda/sm90/barrier.cuh"
 
@@ -19,8 +21,15 @@ inline TensorShape dense_shape(int64_t batch, int64_t rows, int64_t cols) {
   return {batch, rows, cols, rows * cols, cols};
 }
 
-// Describes copies of box_rows x 64 values to or from a swizzled tile.
-inline CUtensorMap tensor_map(const void* data, const TensorShape& shape, int box_rows) {
+// One axis of a tensor of 16-bit values, and how much of it a copy takes. The stride counts elements.
+struct Axis {
+  int64_t size, stride;
+  int box = 1;
+};
+
+// Describes copies to or from a swizzled tile. The first axis is that of the adjacent columns.
+template <int kAxes>
+CUtensorMap tensor_map(const void* data, const Axis (&axes)[kAxes]) {
   // Looked up at run time, so that the library loads without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -29,16 +38,26 @@ inline CUtensorMap tensor_map(const void* data, const TensorShape& shape, int bo
     HK_CHECK(function, "the NVIDIA driver lacks cuTensorMapEncodeTiled; upgrade it");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(shape.cols), cuuint64_t(shape.rows), cuuint64_t(shape.batch)};
-  const cuuint64_t strides[] = {cuuint64_t(shape.row_stride) * 2, cuuint64_t(shape.batch_stride) * 2};
-  const cuuint32_t box[] = {kSwizzleWidth, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  cuuint64_t sizes[kAxes], strides[kAxes];
+  cuuint32_t box[kAxes], steps[kAxes];
+  for (int i = 0; i < kAxes; ++i)
+    sizes[i] = axes[i].size, strides[i] = 2 * axes[i].stride, box[i] = axes[i].box, steps[i] = 1;
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(data), sizes, strides, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kAxes, const_cast<void*>(data), sizes,
+                                 strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  HK_CHECK(status == CUDA_SUCCESS, "the driver refused (error ", int(status), ") to map a tensor of ", shape.batch,
-           " x ", shape.rows, " x ", shape.cols, " with strides ", shape.batch_stride, " and ", shape.row_stride);
-  return map;
+  if (status == CUDA_SUCCESS) return map;
+  std::string shape;
+  for (const Axis& axis : axes)
+    shape = " " + std::to_string(axis.size) + " (" + std::to_string(axis.stride) + ")" + shape;
+  fail("the driver refused (error ", int(status), ") to map a tensor with the sizes (and strides)", shape);
+}
+
+// For boxes of box_rows x 64 values.
+inline CUtensorMap tensor_map(const void* data, const TensorShape& shape, int box_rows) {
+  return tensor_map(
+      data,
+      {{shape.cols, 1, kSwizzleWidth}, {shape.rows, shape.row_stride, box_rows}, {shape.batch, shape.batch_stride}});
 }
 
 // The first element of a box.
@@ -51,6 +70,16 @@ __device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, 
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
       :
       : "r"(tile), "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address())
+      : "memory");
+}
+
+// For a map of five axes, in their order.
+__device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, const int (&at)[5], Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      :
+      : "r"(tile), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier.address())
       : "memory");
 }
 

@@ -1,23 +1,10 @@
 // A thread's channels in registers: their values, and their filter.
 #pragma once
 
-#include "common/cuda/numeric.cuh"
+#include "common/cuda/any_dtype.cuh"
 #include "conv.h"
 
 namespace hk::ssm::conv {
-
-// Zero if there is no data. It has no branch, so that the loads of several calls are under way together.
-__device__ __forceinline__ float load_value(const void* data, Dtype dtype, int64_t index) {
-  const int size = data ? size_of(dtype) : 0;
-  uint32_t bits = 0;
-  asm volatile(
-      "{ .reg .pred p; setp.eq.b32 p, %2, 4; @p ld.global.b32 %0, [%1];\n"
-      "setp.eq.b32 p, %2, 2; @p ld.global.u16 %0, [%1]; }"
-      : "+r"(bits)
-      : "l"(static_cast<const char*>(data) + index * size), "r"(size));
-  return dtype == Dtype::kFloat16 ? unpack<half>(bits).x
-                                  : __uint_as_float(dtype == Dtype::kBFloat16 ? bits << 16 : bits);
-}
 
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
 
@@ -79,6 +66,7 @@ struct Filter {
 
   __device__ __forceinline__ Filter(const Conv& conv, int channel) : first_tap(conv.first_tap()) {
     const View& weight = conv.weight;
+    const View offsets = conv.bias.data ? conv.bias : weight;  // a load that is ignored costs less than a branch
 #pragma unroll
     for (int c = 0; c < Values::kCount; ++c) {
 #pragma unroll
@@ -86,7 +74,8 @@ struct Filter {
         const int64_t index = (channel + c) * weight.strides[0] + max(k - first_tap, 0) * weight.strides[1];
         taps[k][c] = load_value(weight.data, weight.dtype, index);
       }
-      bias[c] = load_value(conv.bias.data, conv.bias.dtype, (channel + c) * conv.bias.strides[0]);
+      const float offset = load_value(offsets.data, offsets.dtype, (channel + c) * offsets.strides[0]);
+      bias[c] = conv.bias.data ? offset : 0;
     }
   }
 

@@ -1,6 +1,5 @@
 // The tokens that go on from a state, and the state's update: all of a decode step. A thread takes a channel of a row.
 #include "common/cuda/launch.cuh"
-#include "cuda/mimo/views.cuh"
 #include "filter.cuh"
 
 namespace hk::ssm::conv {
@@ -15,15 +14,17 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
   follow_previous_kernel();
   if (channel >= conv.channels) return;
 
-  // The tokens before the row's are in the state. One that is not wanted is zero, and is not read.
+  // The tokens before the row's are in the state. One that is not wanted is zero, and a weight is read instead.
   const View& slots = state.view;
   const int64_t in_state = row * slots.strides[0] + channel * slots.strides[1];
   const int64_t in_x = row * conv.x.strides[0] + channel;
   const auto input = [&](int token, bool wanted) {
     const bool past = token < 0;
-    const Dtype dtype = past ? slots.dtype : conv.x.dtype;
+    const void* data = !wanted ? conv.weight.data : past ? slots.data : conv.x.data;
+    const Dtype dtype = !wanted ? conv.weight.dtype : past ? slots.dtype : conv.x.dtype;
     const int64_t at = past ? in_state + (state.slots + token) * slots.strides[2] : in_x + token * conv.x.strides[1];
-    return load_value(!wanted ? nullptr : past ? slots.data : conv.x.data, dtype, at);
+    const float value = load_value(data, dtype, wanted ? at : 0);
+    return wanted ? value : 0;
   };
 
   const Span first = conv.span_at(row, 0), last = conv.last_span(row);
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
       if (start + i >= state.slots) break;
-      mimo::store_value(const_cast<void*>(slots.data), slots.dtype, in_state + (start + i) * slots.strides[2], kept[i]);
+      store_value(const_cast<void*>(slots.data), slots.dtype, in_state + (start + i) * slots.strides[2], kept[i]);
     }
   }
 
@@ -54,8 +55,7 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
     if (t >= tokens) break;
     window.push({{inputs[kHistory + t]}});
     if (t < 0) continue;
-    mimo::store_value(y, conv.x.dtype, conv.dense_index(row, t) + channel,
-                      activate(filter.apply(window), conv.silu)[0]);
+    store_value(y, conv.x.dtype, conv.dense_index(row, t) + channel, activate(filter.apply(window), conv.silu)[0]);
   }
 }
 

@@ -1,4 +1,4 @@
-// Transposed results, [64, the chunk's rows]: their weights, their sums, and their way to global memory.
+// Transposed results, [64, the chunk's rows]: their weights and their sums.
 #pragma once
 
 #include "chunk.cuh"
@@ -33,6 +33,12 @@ struct ByRank {
   // Sums over the lanes that have the same row and rank. One lane calls use(half, rank, sum) for each.
   template <class Use>
   __device__ __forceinline__ void reduce(const Chunk& chunk, Use use) {
+    if (chunk.usual) {
+      return repeat<2>([&](int odd) {
+        float halves[2] = {values[0][odd], values[1][odd]};
+        use(lane() / 2 % 2, chunk.rank(Columns::col(odd)), scattered_sum<2>(halves));
+      });
+    }
     if (chunk.rank_shift == 0) repeat<2>([&](int half) { values[half][0] += values[half][1]; });
     for_each([&](float& sum, int, int) {
       if (chunk.rank_shift <= 1) sum += __shfl_xor_sync(kAllLanes, sum, 1);
@@ -72,69 +78,6 @@ struct alignas(16) ColumnSums {
   __device__ __forceinline__ void store(float* by_row) const {
     if (threadIdx.x >= kThreads - kRows) by_row[threadIdx.x % kRows] = at(threadIdx.x % kRows);
   }
-};
-
-// Writes a head's transposed results to global memory.
-template <class T>
-class RowWriter {
- public:
-  // Each column goes to the row of its token and rank.
-  static __device__ __forceinline__ RowWriter by_row(const Rows& rows, const Chunk& chunk) {
-    const int rank = chunk.rank(lane_row());
-    return {rows, chunk, false, chunk.token(lane_row()), rank, rank < chunk.ranks};
-  }
-
-  // The sum over each token's ranks goes to a dense [batch, length, heads, width].
-  static __device__ __forceinline__ RowWriter by_token(void* out, const Chunk& chunk) {
-    const Problem& problem = chunk.problem;
-    const int64_t token_stride = problem.heads * chunk.width;
-    const Rows rows{out, problem.length * token_stride, token_stride, 0, chunk.width};
-    return {rows, chunk, chunk.rank_shift > 0, int(lane_row()), 0, lane_row() < chunk.token(16)};
-  }
-
-  __device__ __forceinline__ void write(Columns& sums, const Chunk& chunk) const {
-    write(Operand<T, kRows>::rounded(sums), chunk);
-  }
-
-  __device__ __forceinline__ void write(Operand<T, kRows> columns, const Chunk& chunk) const {
-    if (!sums_ranks_) {
-      return repeat<kRows / 8>(
-          [&](int n) { store(chunk, 8 * n, transposed(columns.pair(0, 2 * n)), transposed(columns.pair(1, 2 * n))); });
-    }
-    // A product with a matrix of ones and zeros both sums and transposes.
-    const auto ones = [&](int first) { return chunk.token(first + lane_col()) == lane_row() ? pack<T>(1, 1) : 0; };
-    const uint32_t selector[4] = {ones(0), 0, ones(8), 0};
-    repeat<kRows / 16>([&](int slice) {
-      float sums[2][4] = {};
-      repeat<2>([&](int half) {
-        sm80::mma<T>(sums[half], selector, columns.slices[slice][half], columns.slices[slice][half + 2]);
-      });
-      store(chunk, 16 * slice, pack<T>(sums[0][0], sums[0][1]), pack<T>(sums[1][0], sums[1][1]));
-    });
-  }
-
- private:
-  __device__ __forceinline__ RowWriter(const Rows& rows, const Chunk& chunk, bool sums_ranks, int token, int rank,
-                                       bool active)
-      : sums_ranks_(sums_ranks), target_(chunk.cursor<T>(rows, chunk.head, token, rank, col())) {
-    repeat<2>([&](int half) {
-      ends_[half] = opaque(active && col() + 8 * half < chunk.width ? chunk.problem.length - token : 0);
-    });
-  }
-
-  static __device__ __forceinline__ int col() { return 16 * warp() + lane_col(); }
-
-  // The thread's share of the rows from `row` on: two values at col(), and two that are eight columns further.
-  __device__ __forceinline__ void store(const Chunk& chunk, int row, uint32_t first, uint32_t second) const {
-    const int token = chunk.first_token() + chunk.token(row);
-    auto* target = reinterpret_cast<uint32_t*>(target_.at(token));
-    store_if(token < ends_[0], target, first);
-    store_if(token < ends_[1], target + 4, second);
-  }
-
-  bool sums_ranks_;
-  int ends_[2];
-  Cursor<T> target_;
 };
 
 }  // namespace hk::ssm::mimo

@@ -6,7 +6,7 @@
 namespace hk::ssm::mimo {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
 // The sum over the rows before each of a lane's two, or with kFromOn, over that row and those after it.
 template <bool kFromOn>
@@ -20,63 +20,71 @@ __device__ __forceinline__ float2 partial_sums(float2 rows) {
   return kFromOn ? float2{others + rows.y + rows.x, others + rows.y} : float2{others, others + rows.x};
 }
 
+// One chunk of one head, for a warp.
+struct Tokens {
+  int64_t number;  // in [all heads, window.count]
+  int64_t first;   // in a dense [batch, length, heads]
+  int count;
+
+  __device__ __forceinline__ Tokens(const Problem& problem, const Window& window, unsigned number) : number(number) {
+    const unsigned head = number / window.count;
+    const int first_token = (window.first + number % window.count) * problem.chunk_tokens();
+    count = min(problem.chunk_tokens(), problem.length - first_token);
+    first = (int64_t(head / problem.heads) * problem.length + first_token) * problem.heads + head % problem.heads;
+  }
+};
+
 // A token's decay touches the pairs that straddle it, the later reads of U, the earlier writes, and U itself. Summing
 // just these, and not a difference over the whole chunk, keeps the gradient accurate however strong the decay is.
-__device__ __forceinline__ void finish_scalars(const Problem& problem, const ChunkGrads& chunk, int64_t first,
-                                               int tokens, const PerToken<float>& grads) {
+__device__ __forceinline__ void finish_scalars(const Problem& problem, const ChunkGrads& chunk, const Tokens& tokens,
+                                               const PerToken<float>& grads) {
   const int lane = threadIdx.x % kWarpSize;
   const auto rows = [&](const float* by_row) { return reinterpret_cast<const float2*>(by_row)[lane]; };
-  const auto later_of = [&](int row) {
-    const int token = row >> problem.rank_shift;
-    return token < tokens ? problem.per_token.later[first + int64_t(token) * problem.heads] : 0;
+  const auto place = [&](int row) { return tokens.first + int64_t(row >> problem.rank_shift) * problem.heads; };
+  const auto exists = [&](int row) { return row >> problem.rank_shift < tokens.count; };
+  const auto later_of = [&](int row) { return exists(row) ? problem.per_token.later[place(row)] : 0; };
+  // A token's first row gets the sum over its rows.
+  const auto by_token = [&](float2 terms) {
+    if (problem.rank_shift >= 1) terms.x += terms.y;
+    if (problem.rank_shift >= 2) terms.x += __shfl_xor_sync(kAllLanes, terms.x, 1);
+    if (problem.rank_shift >= 3) terms.x += __shfl_xor_sync(kAllLanes, terms.x, 2);
+    return terms;
   };
   const float2 later{later_of(2 * lane), later_of(2 * lane + 1)};
-  const float2 as_query = rows(chunk.as_query), as_key = rows(chunk.later_in_pairs);
+  const float2 as_query = rows(chunk.as_query), as_key = rows(chunk.later_in_pairs), now = rows(chunk.now);
   const float2 read = rows(chunk.through_state[0]), written = rows(chunk.through_state[1]);
+  const float total = chunk.total[0] + chunk.total[1] + chunk.total[2] + chunk.total[3];
   const float2 from_on =
       partial_sums<true>({as_query.x - later.x * as_key.x + read.x, as_query.y - later.y * as_key.y + read.y});
   const float2 before = partial_sums<false>({later.x * written.x, later.y * written.y});
-  const float total = chunk.total[0] + chunk.total[1] + chunk.total[2] + chunk.total[3];
+  const float2 grad_now = by_token(now), grad_later = by_token({as_key.x + written.x, as_key.y + written.y});
 
-  for (int i : {0, 1}) {
-    const int row = 2 * lane + i, token = row >> problem.rank_shift;
-    if (token << problem.rank_shift != row || token >= tokens) continue;
-    float grad_now = 0, grad_later = 0;
-    for (int own = row; own < row + problem.rank; ++own) {
-      grad_now += chunk.now[own], grad_later += chunk.later_in_pairs[own] + chunk.through_state[1][own];
-    }
-    const int64_t at = first + int64_t(token) * problem.heads;
-    grads.log_decay[at] = (i ? from_on.y + before.y : from_on.x + before.x) + total;
-    grads.now[at] = grad_now, grads.later[at] = grad_later;
-  }
+  const auto store = [&](int row, float log_decay, float now, float later) {
+    if (row % (1 << problem.rank_shift) != 0 || !exists(row)) return;
+    grads.log_decay[place(row)] = log_decay + total, grads.now[place(row)] = now, grads.later[place(row)] = later;
+  };
+  store(2 * lane, from_on.x + before.x, grad_now.x, grad_later.x);
+  store(2 * lane + 1, from_on.y + before.y, grad_now.y, grad_later.y);
 }
 
-// One warp a chunk and head.
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    finish_tokens(const __grid_constant__ Problem problem, const PairGrads pairs, const PerToken<float> grads,
-                  float* turns) {
-  follow_previous_kernel();
-  const int64_t number = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize, head = number / pairs.window.count;
-  if (head >= problem.all_heads()) return;
-  const int first_token = (pairs.window.first + number % pairs.window.count) * problem.chunk_tokens();
-  const int tokens = min(problem.chunk_tokens(), problem.length - first_token);
-  const int64_t first = (head / problem.heads * problem.length + first_token) * problem.heads + head % problem.heads;
-  const ChunkGrads& chunk = pairs.chunks[number];
-  finish_scalars(problem, chunk, first, tokens, grads);
-
-  constexpr int kBatch = 8;
+__device__ __forceinline__ void finish_turns(const Problem& problem, const PairGrads& pairs, const Tokens& tokens,
+                                             float* turns) {
+  constexpr int kBatch = 16;
+  const ChunkGrads& chunk = pairs.chunks[tokens.number];
   for (int angle = threadIdx.x % kWarpSize; angle < problem.angles; angle += kWarpSize) {
-    float turn = chunk.turn[angle];
-    for (int base = 0; base < tokens; base += kBatch) {
+    const int64_t first = tokens.number * problem.chunk_tokens() * problem.angles + angle;
+    float turn = chunk.turn[0][angle] + chunk.turn[1][angle];
+    for (int base = 0; base < tokens.count; base += kBatch) {
       float shares[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int64_t at = (number * problem.chunk_tokens() + min(base + i, tokens - 1)) * problem.angles + angle;
-        shares[i] = pairs.queries.phases[at] + pairs.keys.phases[at];
+        const int at = min(base + i, tokens.count - 1) * problem.angles;
+        shares[i] = (pairs.queries.phases + first)[at] + (pairs.keys.phases + first)[at];
       }
 #pragma unroll
       for (int i = 0; i < kBatch; turn -= shares[i++]) {
-        if (base + i < tokens) turns[(first + int64_t(base + i) * problem.heads) * problem.angles + angle] = turn;
+        if (base + i < tokens.count)
+          turns[(tokens.first + int64_t(base + i) * problem.heads) * problem.angles + angle] = turn;
       }
     }
   }
@@ -93,50 +101,73 @@ __device__ __forceinline__ void add_to(float4& sum, const float4& term) {
   sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }
 
-// The gradients of b and c have few parts, so a thread sums four values. Those of the biases have many, so eight
-// threads do.
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    add_parts(const __grid_constant__ PartSums vectors, const __grid_constant__ PartSums biases, int bias_blocks,
-              bool keep_biases) {
-  follow_previous_kernel();
-  const int side = blockIdx.x % 2, block = blockIdx.x / 2;
-  float4 sum{};
-  if (block < bias_blocks) {
-    constexpr int kSharers = 8, kPerWarp = kWarpSize / kSharers;
-    const int lane = threadIdx.x % kWarpSize;
-    const int64_t at = (int64_t(block) * kWarps + threadIdx.x / kWarpSize) * kPerWarp + lane % kPerWarp;
-    if (!biases.parts[side] || at >= biases.size) return;  // the size is a multiple of kPerWarp
+constexpr int kSharers = 8;
+
+// The gradients of the biases have many parts, so kSharers threads sum four values.
+__device__ __forceinline__ void add_bias_parts(const PartSums& biases, int side, int block, bool keep) {
+  constexpr int kPerWarp = kWarpSize / kSharers;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t at = (int64_t(block) * kWarps + threadIdx.x / kWarpSize) * kPerWarp + lane % kPerWarp;
+  if (!biases.parts[side] || at >= biases.size) return;  // the size is a multiple of kPerWarp
+  float4& out = static_cast<float4*>(biases.out[side])[at];
+  float4 sum = keep && lane < kPerWarp ? out : float4{};
 #pragma unroll 8
-    for (int64_t part = lane / kPerWarp; part < biases.count; part += kSharers) {
-      add_to(sum, biases.parts[side][part * biases.part_stride + at]);
-    }
-    for (float* value : {&sum.x, &sum.y, &sum.z, &sum.w}) *value = warp_sum<kWarpSize, kPerWarp>(*value);
-    if (lane >= kPerWarp) return;
-    float4& out = static_cast<float4*>(biases.out[side])[at];
-    if (keep_biases) add_to(sum, out);
-    out = sum;
-  } else {
-    const int64_t index = int64_t(block - bias_blocks) * blockDim.x + threadIdx.x;
-    const int64_t batch = index / vectors.size, at = index % vectors.size;
-    if (batch >= vectors.batches) return;
-    for (int part = 0; part < vectors.count; ++part) {
-      add_to(sum, vectors.parts[side][(batch * vectors.count + part) * vectors.part_stride + at]);
-    }
-    static_cast<uint2*>(vectors.out[side])[batch * vectors.out_stride + at] = {pack<T>(sum.x, sum.y),
-                                                                               pack<T>(sum.z, sum.w)};
+  for (int64_t part = lane / kPerWarp; part < biases.count; part += kSharers) {
+    add_to(sum, biases.parts[side][part * biases.part_stride + at]);
   }
+  for (float* value : {&sum.x, &sum.y, &sum.z, &sum.w}) *value = warp_sum<kWarpSize, kPerWarp>(*value);
+  if (lane < kPerWarp) out = sum;
+}
+
+constexpr int kFoursPerThread = 2;
+
+// Those of b and c have few, so each thread has its own values.
+template <class T>
+__device__ __forceinline__ void add_vector_parts(const PartSums& vectors, int side, int block) {
+  const int64_t index = (int64_t(block) * kThreads + threadIdx.x) * kFoursPerThread;
+  const int64_t batch = index / vectors.size, at = index % vectors.size;
+  if (batch >= vectors.batches) return;
+  float4 sums[kFoursPerThread] = {};
+  for (int part = 0; part < vectors.count; ++part) {
+    const float4* terms = vectors.parts[side] + (batch * vectors.count + part) * vectors.part_stride + at;
+    add_to(sums[0], terms[0]), add_to(sums[1], terms[1]);
+  }
+  store_vector(static_cast<uint2*>(vectors.out[side]) + batch * vectors.out_stride + at,
+               narrow<T>(reinterpret_cast<Floats&>(sums)));
+}
+
+// How many thread blocks each job gets. All mostly wait for memory, so they share a launch.
+struct Jobs {
+  int biases, turns, scalars;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    finish_jobs(const __grid_constant__ Problem problem, const __grid_constant__ PairGrads pairs,
+                const __grid_constant__ ScanGrads grads, const __grid_constant__ PartSums vectors,
+                const __grid_constant__ PartSums biases, const Jobs jobs) {
+  follow_previous_kernel();
+  const Window& window = pairs.window;
+  int block = blockIdx.x;
+  if (block < jobs.biases)
+    return add_bias_parts(biases, block % 2, block / 2, window.first + window.count < problem.chunks);
+  block -= jobs.biases;
+  if (block < jobs.turns + jobs.scalars) {
+    const unsigned number = block % jobs.scalars * kWarps + threadIdx.x / kWarpSize;
+    if (number >= problem.all_heads() * window.count) return;
+    const Tokens tokens(problem, window, number);
+    return block < jobs.turns ? finish_turns(problem, pairs, tokens, grads.turns)
+                              : finish_scalars(problem, pairs.chunks[number], tokens, grads.per_token);
+  }
+  block -= jobs.turns + jobs.scalars;
+  add_vector_parts<T>(vectors, block % 2, block / 2);
 }
 
 }  // namespace
 
 void finish_window(const Launcher& launch, const Problem& problem, Dtype dtype, const PairGrads& pairs,
                    const ScanGrads& grads) {
-  constexpr int kThreads = kWarps * kWarpSize;
   const Window& window = pairs.window;
-  launch(finish_tokens, {ceil_div(problem.all_heads() * window.count, kWarps), kThreads}, problem, pairs,
-         grads.per_token, grads.turns);
-
   const auto fours = [](const float* values) { return reinterpret_cast<const float4*>(values); };
   const int64_t token_size = int64_t(problem.rank) * problem.groups * problem.states / 4;
   const int64_t first = window.first * problem.chunk_tokens(), tokens = window.count * problem.chunk_tokens();
@@ -154,11 +185,15 @@ void finish_window(const Launcher& launch, const Problem& problem, Dtype dtype, 
                         .count = int64_t(problem.batch) * window.count,
                         .size = bias_size,
                         .part_stride = bias_size};
-  const int bias_blocks = pairs.queries.bias || pairs.keys.bias ? ceil_div(8 * bias_size, kThreads) : 0;
-  const int64_t blocks = 2 * (bias_blocks + ceil_div(vectors.batches * vectors.size, kThreads));
+  const int chunk_blocks = ceil_div(problem.all_heads() * window.count, kWarps);
+  const Jobs jobs{
+      .biases = pairs.queries.bias || pairs.keys.bias ? 2 * int(ceil_div(kSharers * bias_size, kThreads)) : 0,
+      .turns = problem.angles ? chunk_blocks : 0,
+      .scalars = chunk_blocks};
+  const int64_t vector_blocks = 2 * ceil_div(vectors.batches * vectors.size, kThreads * kFoursPerThread);
   with_half_type(dtype, [&](auto type) {
-    launch(add_parts<decltype(type)>, {blocks, kThreads}, vectors, biases, bias_blocks,
-           window.first + window.count < problem.chunks);
+    launch(finish_jobs<decltype(type)>, {jobs.biases + jobs.turns + jobs.scalars + vector_blocks, kThreads}, problem,
+           pairs, grads, vectors, biases, jobs);
   });
 }
 

@@ -11,14 +11,16 @@
 
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"
+#include "common/cuda/sm90/tma.cuh"
 #include "mimo.h"
 
 namespace hk::ssm::mimo {
 
-constexpr int kRows = 64;
+constexpr int kRows = 64, kUsualTokens = kRows / 4;
 constexpr int kWidth = kCudaMaxWidth, kStates = kCudaMaxStates;
-constexpr int kSpan = 16;                                      // the chunks from one checkpoint to the next
-constexpr int kStateVectors = kWidth * kStates / kVectorSize;  // of a state in 16 bits
+constexpr int kSpan = 16;  // the chunks from one checkpoint to the next
+
+struct RoundedState;
 
 struct Problem {
   int batch, length, heads, groups, rank, width, states, angles;
@@ -30,6 +32,13 @@ struct Problem {
   PerToken<const float> per_token;
   PerHead<const float> per_head;
   const float* phases;
+  CUtensorMap b_map, c_map;  // only for the usual form on Hopper
+
+  // Mamba-3's MIMO models. Each kernel is compiled a second time for them.
+  bool is_usual() const {
+    return rank == 4 && width == kWidth && states == kStates && angles == 32 && !adjacent && z.data &&
+           per_head.b_bias && per_head.c_bias && per_head.w_x && !per_head.norm_w;
+  }
 
   HK_HOST_DEVICE int chunk_tokens() const { return kRows >> rank_shift; }
   HK_HOST_DEVICE int64_t all_heads() const { return int64_t(batch) * heads; }
@@ -50,9 +59,9 @@ struct Sweep {
   int64_t origin_head_stride, origin_piece_stride;
   float *piece_states, *piece_decays;  // [pieces - 1, all heads]; null if each piece has its own origin
   bool first_pass;
-  float *end, *checkpoints;  // may be null
-  uint4* chunk_states;       // [all heads, window.count + 1, kStateVectors]: before each chunk; may be null
-  Rows grad_o;               // by token, rank and head
+  float *end, *checkpoints;    // may be null
+  RoundedState* chunk_states;  // [all heads, window.count]: what each chunk meets; may be null
+  Rows grad_o;                 // by token, rank and head
 };
 
 // Sums over a piece of the gradients of one parameter, and where those for a rank, head and column go.
@@ -63,7 +72,7 @@ struct Shares {
 
 struct GateGrads {
   Rows grad_y;
-  void* z;
+  void *z, *o;  // the second is [all heads, window.count, kRows, kWidth]
   Shares w_z, w_o, norm_w;
 };
 
@@ -73,8 +82,8 @@ struct ChunkGrads {
   float now[kRows], later_in_pairs[kRows];
   // From meeting U: for queries, of the running sum of log_decay, and for keys, of `later`.
   float through_state[2][kRows];
-  float total[4];           // by warp: of the whole chunk's log decay, from carrying U
-  float turn[kStates / 2];  // ScanGrads::turns of the chunk's first token
+  float total[4];              // by warp: of the whole chunk's log decay, from carrying U
+  float turn[2][kStates / 2];  // each side's share of ScanGrads::turns, for the chunk's first token
 };
 
 struct ValueGrads {
@@ -92,8 +101,8 @@ struct SideGrads {
 
 struct PairGrads {
   Window window;
-  int splits;  // how many thread blocks share the heads of a group
-  const uint4 *states, *grad_states;
+  int splits;                                // how many thread blocks share the heads of a group
+  const RoundedState *states, *grad_states;  // U before each chunk, and its gradient after it
   Rows grad_o;
   SideGrads queries, keys;
   ChunkGrads* chunks;  // [all heads, window.count]
@@ -104,7 +113,7 @@ struct Sweeps {
   static void states(const Launcher& launch, const Problem& problem, const Sweep& sweep);
   static void grad_states(const Launcher& launch, const Problem& problem, const Sweep& sweep);
   static void outputs(const Launcher& launch, const Problem& problem, const Sweep& sweep, void* y);
-  // Goes forward again, and writes sweep.grad_o.
+  // Goes forward again.
   static void gate_grads(const Launcher& launch, const Problem& problem, const Sweep& sweep, const GateGrads& grads);
   static void value_grads(const Launcher& launch, const Problem& problem, const Sweep& sweep, const ValueGrads& grads);
 };

@@ -9,7 +9,8 @@ namespace hk::ssm::mimo {
 template <Side kOwnSide>
 struct NoOutputs {
   static constexpr Side kSide = kOwnSide;
-  static constexpr bool kWanted = false, kCheckpoints = false;
+  static constexpr bool kWanted = false;
+  static constexpr bool kCheckpoints = false;  // it stores those, and not each chunk's state
   struct Arguments {};
   SweepMemory& memory;
 
@@ -22,10 +23,14 @@ struct NoOutputs {
   template <class T>
   __device__ __forceinline__ void begin(const Operand<T, kRows>&, const Projection<T>&, const Chunk&) {}
 
-  // Waits for the dot products of the pairs, and multiplies them by M.
-  __device__ __forceinline__ void weigh(Sums<kRows>& pairs, const Chunk& chunk) {
+  // Follows the start of the pairs' dot products.
+  __device__ __forceinline__ void start_pairs() {}
+
+  // Waits for those, and multiplies them by M.
+  __device__ __forceinline__ void weigh(Sums<kRows>& pairs, const PairWeights<kSide>& weights, float skip,
+                                        const Chunk&) {
     warpgroup::finish(pairs);
-    memory.decays.weigh<kSide>(pairs, chunk);
+    weights.weigh(pairs, skip);
   }
 
   // Starts copying what take() reads. That is soon, so it also brings the next chunk's to L2.
@@ -41,12 +46,12 @@ struct NoOutputs {
 template <class T>
 struct Gate : NoOutputs<Side::kQueries> {
   static constexpr bool kWanted = true;
-  const RowReader<T> z_reader;
+  const RowCopier<T> z_reader;
   ByRank half_w_z, w_out;  // the second is w_o * norm_w
 
   __device__ __forceinline__ Gate(SweepMemory& memory, const Sweep& sweep, const Chunk& chunk)
       : NoOutputs(memory, sweep, {}, chunk),
-        z_reader(RowReader<T>::by_token(chunk.problem.z, chunk)),
+        z_reader(RowCopier<T>::by_token(chunk.problem.z, chunk)),
         half_w_z(ByRank::weights(chunk.problem.per_head.w_z, chunk)),
         w_out(ByRank::weights(chunk.problem.per_head.w_o, chunk)) {
     half_w_z.for_each([](float& weight, int, int) { weight *= 0.5f; });
@@ -59,7 +64,7 @@ struct Gate : NoOutputs<Side::kQueries> {
   }
 
   __device__ __forceinline__ void fetch_gate(const Chunk& chunk, const Chunk& next) {
-    if (!chunk.problem.z.data) return;
+    if (!chunk.gated) return;
     z_reader.copy(memory.extras[0], chunk);
     z_reader.announce(next);
   }
@@ -95,21 +100,21 @@ template <class T>
 struct WriteY : Gate<T> {
   static constexpr bool kCheckpoints = true;
   using Arguments = void*;
-  const RowWriter<T> y;
+  const TokenWriter<T> y;
 
   __device__ __forceinline__ WriteY(SweepMemory& memory, const Sweep& sweep, void* y, const Chunk& chunk)
-      : Gate<T>(memory, sweep, chunk), y(RowWriter<T>::by_token(y, chunk)) {}
+      : Gate<T>(memory, sweep, chunk), y(y, chunk) {}
 
   __device__ __forceinline__ void take(Columns& o, const Chunk& chunk) {
     float inverse_rms[kRows / 4];
     if (chunk.normed) this->normalize(o, inverse_rms, chunk);
-    if (chunk.problem.z.data) {
+    if (chunk.gated) {
       auto z = read_tokens<T>(this->memory.extras[0], chunk);
       o.for_each(
           [&](float& value, int half, int i) { value *= this->silu(token_value(z, chunk, half, i), half, i).value; });
     }
     o.for_each([&](float& value, int half, int i) { value *= this->w_out.at(half, i); });
-    y.write(o, chunk);
+    y.write(Operand<T, kRows>::rounded(o), this->memory.extras[1], chunk);
   }
 };
 
@@ -131,17 +136,18 @@ struct BackThroughGate : Gate<T> {
   using Arguments = GateGrads;
   using Gate<T>::memory, Gate<T>::w_out;
   const GateGrads& grads;
-  const RowReader<T> grad_y_reader;
-  const RowWriter<T> grad_o_writer, grad_z_writer;
+  const Window& window;
+  const RowCopier<T> grad_y_reader;
+  const TokenWriter<T> grad_z_writer;
   ByRank grad_w_out, grad_w_z;  // the second lacks a factor of w_out
 
   __device__ __forceinline__ BackThroughGate(SweepMemory& memory, const Sweep& sweep, const GateGrads& grads,
                                              const Chunk& chunk)
       : Gate<T>(memory, sweep, chunk),
         grads(grads),
-        grad_y_reader(RowReader<T>::by_token(grads.grad_y, chunk)),
-        grad_o_writer(RowWriter<T>::by_row(sweep.grad_o, chunk)),
-        grad_z_writer(RowWriter<T>::by_token(grads.z, chunk)) {}
+        window(sweep.window),
+        grad_y_reader(RowCopier<T>::by_token(grads.grad_y, chunk)),
+        grad_z_writer(grads.z, chunk) {}
 
   __device__ __forceinline__ void fetch_gate(const Chunk& chunk, const Chunk& next) {
     Gate<T>::fetch_gate(chunk, next);
@@ -155,7 +161,7 @@ struct BackThroughGate : Gate<T> {
     auto grad_y = read_tokens<T>(memory.extras[1], chunk);
     Columns grad;
     grad.for_each([&](float& value, int half, int i) { value = token_value(grad_y, chunk, half, i); });
-    if (chunk.problem.z.data) back_through_silu(grad, o, chunk);
+    if (chunk.gated) back_through_silu(grad, o, chunk);
     grad.for_each([&](float& value, int half, int i) {
       grad_w_out.at(half, i) = fmaf(value, o.at(half, i), grad_w_out.at(half, i));
       value *= w_out.at(half, i);
@@ -165,7 +171,8 @@ struct BackThroughGate : Gate<T> {
       grad.for_each(
           [&](float& value, int half, int i) { value = inverse_rms[i] * (value - along[i] * o.at(half, i)); });
     }
-    grad_o_writer.write(grad, chunk);
+    T* grad_o = static_cast<T*>(grads.o) + chunk.number_in(window) * (kRows * kWidth);
+    write_rows(Operand<T, kRows>::rounded(grad), memory.extras[1], grad_o);
   }
 
   __device__ __forceinline__ void back_through_silu(Columns& grad, Columns& o, const Chunk& chunk) {
@@ -183,7 +190,7 @@ struct BackThroughGate : Gate<T> {
       }
       pair = pack<T>(shares[0], shares[1]);
     });
-    grad_z_writer.write(grad_z, chunk);
+    grad_z_writer.write(grad_z, memory.extras[0], chunk);
   }
 
   __device__ __forceinline__ void finish(const Chunk& chunk) {
@@ -204,11 +211,12 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
   using Arguments = ValueGrads;
   const ValueGrads& grads;
   const Window& window;
-  const RowReader<T> x_reader;
-  const RowWriter<T> grad_x_writer;
+  const RowCopier<T> x_reader;
+  const TokenWriter<T> grad_x_writer;
   ByRank w_x, grad_w_x;
   float grad_skip[2] = {};
-  Operand<T, kRows> x;     // of the chunk
+  Operand<T, kRows> x;  // of the chunk
+  Sums<kRows> grad_pairs;
   float now[2], later[2];  // their gradients from its pairs, for the thread's two keys
 
   __device__ __forceinline__ BackThroughValues(SweepMemory& memory, const Sweep& sweep, const ValueGrads& grads,
@@ -216,8 +224,8 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
       : NoOutputs(memory, sweep, {}, chunk),
         grads(grads),
         window(sweep.window),
-        x_reader(RowReader<T>::by_token(chunk.problem.x, chunk)),
-        grad_x_writer(RowWriter<T>::by_token(grads.x, chunk)),
+        x_reader(RowCopier<T>::by_token(chunk.problem.x, chunk)),
+        grad_x_writer(grads.x, chunk),
         w_x(ByRank::weights(chunk.problem.per_head.w_x, chunk)) {}
 
   __device__ __forceinline__ void fetch_with_values(const Chunk& chunk) { x_reader.copy(memory.extras[0], chunk); }
@@ -226,30 +234,34 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
                                         const Chunk& chunk) {
     x = read_tokens<T>(memory.extras[0], chunk);
     const Operand<T, kRows> v = project(x);
-    v.write(memory.extras[1]);
+    v.write_transposed(memory.extras[1]);
     const RowDots own(grad_o, v);
     repeat<2>([&](int half) { grad_skip[half] += own.dots[half][half]; });
   }
 
-  __device__ __forceinline__ void weigh(Sums<kRows>& pairs, const Chunk& chunk) {
-    Sums<kRows> grad_pairs;
-    start_from_tiles<T, Major::kWidth>(grad_pairs, memory.extras[1], memory.values);
+  __device__ __forceinline__ void start_pairs() {
+    grad_pairs = {};
+    start_from_tiles<T>(grad_pairs, memory.extras[1], memory.values);
+  }
+
+  __device__ __forceinline__ void weigh(Sums<kRows>& pairs, const PairWeights<kSide>& weights, float skip,
+                                        const Chunk& chunk) {
     warpgroup::finish(pairs, grad_pairs);
 
     float as_query[kRows / 4] = {};
     repeat<2>([&](int half) { now[half] = later[half] = 0; });
-    memory.decays.weigh<kSide>(pairs, chunk, [&](int half, int i, Decays::Pair pair) {
+    weights.weigh(pairs, skip, [&](int half, int i, PairWeights<kSide>::Pair pair) {
       float grad = pairs.at(half, i) * grad_pairs.at(half, i);
-      if (chunk.paired) grad = fmaf(pairs.at(half, i | 1), grad_pairs.at(half, i | 1), grad);
-      now[half] += pair.same_token ? grad : 0;
+      if (chunk.usual) grad = fmaf(pairs.at(half, i | 1), grad_pairs.at(half, i | 1), grad);
+      if (pair.same_token) now[half] += grad;
       later[half] = fmaf(grad, pair.decay, later[half]);
-      as_query[i] = fmaf(pair.same_token ? 0 : grad, pair.weight, as_query[i]);
+      as_query[i] = fmaf(grad, pair.decay * pair.later, as_query[i]);
     });
-    memory.column_sums.put(as_query, chunk.paired);
+    memory.column_sums.put(as_query, chunk.usual);
   }
 
   __device__ __forceinline__ void take(Columns& grad_v, const Chunk& chunk) {
-    ChunkGrads& found = grads.chunks[chunk.head_number() * window.count + chunk.index - window.first];
+    ChunkGrads& found = grads.chunks[chunk.number_in(window)];
     memory.column_sums.store(found.as_query);
     float own[4] = {now[0], now[1], later[0], later[1]};
     (lane_col() < 4 ? found.now : found.later_in_pairs)[Columns::row(lane() % 2)] = scattered_sum<1>(own);
@@ -257,7 +269,7 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
       grad_w_x.at(half, i) = fmaf(grad, token_value(x, chunk, half, i), grad_w_x.at(half, i));
       grad *= w_x.at(half, i);
     });
-    grad_x_writer.write(grad_v, chunk);
+    grad_x_writer.write(Operand<T, kRows>::rounded(grad_v), memory.extras[1], chunk);
   }
 
   __device__ __forceinline__ void finish(const Chunk& chunk) {

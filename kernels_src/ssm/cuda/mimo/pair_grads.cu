@@ -2,31 +2,41 @@
 //
 //   grad_q = from_start * (grad_o @ U) + (M * G) @ k          grad_k = later * to_end * (v @ grad_U) + (M * G).T @ q
 //
-// A thread block takes one side of one chunk. It goes through the heads of a group, which share b and c, and keeps the
-// sum of their gradients in registers. Those are transposed, so each head's q and k are made in registers as well.
+// A thread block takes one chunk, with a team for each side. It goes through the heads of a group, which share b and c,
+// and keeps the sums of their gradients in registers. Those are transposed, so each head's q and k are made in
+// registers as well.
 #include <utility>
 
 #include "decays.cuh"
-#include "rotation.cuh"
 #include "state.cuh"
+#include "vectors.cuh"
 
 namespace hk::ssm::mimo {
 namespace {
 
+constexpr int kSides = 2;
+
 struct PairMemory {
-  Tile<kStates> own, other;                     // c and b, or b and c
-  Tile<64> state[kBands], other_state[kBands];  // U and its gradient, or the other way round
-  Tile<kWidth> own_values, other_values;
-  Tile<kRows> pairs;
-  Decays decays;
-  ColumnSums column_sums;
+  Tile<kStates> vectors[kSides];  // c and b
+  Tile<kWidth> values[kSides];    // o's gradient and v
+  Tile<kRows> pairs;              // M * G
+  RoundedState states[kSides];    // U and its gradient
+  struct Head {
+    Decays decays;
+    RotationTable rotation;
+  } heads[2];  // they take turns
+  PairTable pair_table;
+  ColumnSums column_sums[kSides];
 };
 static_assert(sizeof(PairMemory) <= 99 * 1024);
+
+// The two sides come here from different places in the code.
+__device__ __forceinline__ void meet() { asm volatile("bar.sync 1, %0;" ::"n"(kSides * kThreads) : "memory"); }
 
 template <class T, Side kSide>
 class SideOfChunk {
   static constexpr bool kQueries = kSide == Side::kQueries;
-  using OwnBias = Bias<T, true>;
+  static constexpr int kOwn = int(kSide), kOther = 1 - kOwn;
 
  public:
   // `first` is of the first head.
@@ -36,94 +46,92 @@ class SideOfChunk {
         pairs_(pairs),
         results_(kQueries ? pairs.queries : pairs.keys),
         first_(first),
-        x_reader_(RowReader<T>::by_row(problem_.x, first, CopyShare::of_block())),
-        grad_o_reader_(RowReader<T>::by_row(pairs.grad_o, first, CopyShare::of_block())),
-        angle_reader_(first) {}
+        value_reader_(RowCopier<T>::by_row(kQueries ? pairs.grad_o : problem_.x, first, CopyShare::of_block())),
+        angle_reader_(first),
+        table_angles_(first) {}
 
-  __device__ __forceinline__ void run(int end, int group, int split) {
+  __device__ __forceinline__ void run(int end, int split) {
     fetch(first_);
-    TokenScalars scalars(first_);
     load_w_x(first_);
     load_vectors(first_);
+    make_tables(first_);
 #pragma unroll 1
     for (int head = first_.head; head < end; ++head) {
       const Chunk chunk = chunk_of(head);
-      ChunkGrads& found = pairs_.chunks[chunk.head_number() * pairs_.window.count + chunk.index - pairs_.window.first];
-      memory_.decays.set(scalars);
       wait_for_copies();
       project_values();
-      share_tiles();
+      publish_tiles();
+      meet();
 
-      // Unless rows are paired, the angles are too many to hold during the products.
-      Angles angles = chunk.paired ? angle_reader_.read(chunk, 0) : Angles{};
-      const OwnBias own_bias(kQueries ? problem_.per_head.c_bias : problem_.per_head.b_bias, chunk);
-      const OwnBias other_bias(kQueries ? problem_.per_head.b_bias : problem_.per_head.c_bias, chunk);
-      compare_states(chunk, found);
+      if (head > first_.head) store_through_state(chunk_of(head - 1));
+      const LoadedBias<true> c_bias(problem_.per_head.c_bias, chunk), b_bias(problem_.per_head.b_bias, chunk);
       Columns grads[kBands];
       multiply_values(grads, chunk);
-      share_tiles();
+      const Bias<T> biases[kSides] = {Bias<T>(c_bias), Bias<T>(b_bias)};
+      if (kQueries) publish_tiles();
+      meet();
 
-      if (!chunk.paired) angles = angle_reader_.read(chunk, 0);
-      const Chunk next = chunk_of(min(head + 1, end - 1));
-      if (head + 2 < end) announce(chunk_of(head + 2));
-      x_reader_.move(problem_.x.head_stride), grad_o_reader_.move(pairs_.grad_o.head_stride);
-      if (head + 1 < end) fetch(next);
-      float through_state[kRows / 4] = {};
-      add_band(0, grads[0], angles, own_bias, other_bias, through_state, chunk);
-      scalars = TokenScalars(next), load_w_x(next);
-      add_band(1, grads[1], angle_reader_.read(chunk, 1), own_bias, other_bias, through_state, chunk);
-      angle_reader_.next_head(chunk);
-      if (head + 1 < end) angle_reader_.announce(next);
-      const float* decays = kQueries ? memory_.decays.from_start : memory_.decays.to_end;
-      memory_.column_sums.put(through_state, chunk.paired, [&](int row) { return decays[row]; });
-      __syncthreads();
-      memory_.column_sums.store(found.through_state[int(kSide)]);
+      add_bands(grads, biases, chunk, end);
+      make_tables(chunk_of(head + 1));
     }
-    store_sums(first_, group, split);
+    meet();
+    store_through_state(chunk_of(end - 1));
+    store_sums(first_, split);
   }
 
  private:
+  // What a band's last steps need of its first.
+  struct Started {
+    Band<T> own;
+    Rotation<T> rotation;
+  };
+
   __device__ __forceinline__ Chunk chunk_of(int head) const {
     return {static_cast<const Form&>(first_), problem_, first_.sample, head, first_.index};
   }
-  __device__ __forceinline__ int window_tokens() const { return pairs_.window.count * problem_.chunk_tokens(); }
-  __device__ __forceinline__ int first_in_window(const Chunk& chunk) const {
-    return (chunk.index - pairs_.window.first) * chunk.token(kRows);
+  __device__ __forceinline__ PairMemory::Head& tables(const Chunk& chunk) const {
+    return memory_.heads[chunk.head & 1];
   }
-  __device__ __forceinline__ Tile<kWidth>& values() const {
-    return kQueries ? memory_.other_values : memory_.own_values;
+  __device__ __forceinline__ ChunkGrads& found(const Chunk& chunk) const {
+    return pairs_.chunks[chunk.number_in(pairs_.window)];
+  }
+  __device__ __forceinline__ const RoundedState& stored_state(const Chunk& chunk) const {
+    return (kQueries ? pairs_.states : pairs_.grad_states)[chunk.number_in(pairs_.window)];
   }
 
   __device__ __forceinline__ void load_vectors(const Chunk& chunk) {
-    VectorReader<T>(kQueries ? problem_.c : problem_.b, chunk).copy(memory_.own, chunk);
-    VectorReader<T>(kQueries ? problem_.b : problem_.c, chunk).copy(memory_.other, chunk);
+    Tile<kStates>& tile = memory_.vectors[kOwn];
+    VectorReader<T>(kQueries ? problem_.c : problem_.b, chunk).copy(tile, chunk);
     if (!chunk.adjacent) return;
     wait_for_copies();
-    __syncthreads();
-    for (Tile<kStates>* tile : {&memory_.own, &memory_.other}) {
-      repeat<kBands>([&](int band) { write_band(*tile, band, read_interleaved_band<T>(*tile, band)); });
-    }
+    meet();
+    repeat<kBands>([&](int band) { write_band(tile, band, read_interleaved_band<T>(tile, band)); });
   }
 
-  // U is the one before the chunk. So is its gradient for the queries, and for the keys that is the one after.
+  // The state of the head after that comes to L2.
+  __device__ __forceinline__ void fetch_after(const Chunk& chunk, int end) {
+    value_reader_.move(kQueries ? pairs_.grad_o.head_stride : problem_.x.head_stride);
+    table_angles_.next_head(chunk);
+    if (chunk.head + 1 < end) fetch(chunk_of(chunk.head + 1));
+    if (chunk.head + 2 < end) prefetch_lines(&stored_state(chunk_of(chunk.head + 2)), sizeof(RoundedState) / 128);
+  }
+
   __device__ __forceinline__ void fetch(const Chunk& chunk) {
-    const uint4* state = pairs_.states + chunk_state_offset(chunk, pairs_.window, chunk.index);
-    const uint4* grad = pairs_.grad_states + chunk_state_offset(chunk, pairs_.window, chunk.index + !kQueries);
-    x_reader_.copy(values(), chunk);
-    grad_o_reader_.copy(kQueries ? memory_.own_values : memory_.other_values, chunk);
-    copy_rounded(memory_.state, kQueries ? state : grad, kBands);
-    copy_rounded(memory_.other_state, kQueries ? grad : state, kQueries ? ceil_div(chunk.angles, 32) : kBands);
+    if (kQueries && chunk.usual) table_angles_.load(chunk);
+    if (!kQueries) scalars_.load(chunk);
+    value_reader_.copy(memory_.values[kOwn], chunk);
+    memory_.states[kOwn].copy_from(stored_state(chunk));
   }
 
-  // The largest operand comes to L2 a round ahead. The other side brings the other state.
-  __device__ __forceinline__ void announce(const Chunk& chunk) const {
-    const uint4* all = kQueries ? pairs_.states : pairs_.grad_states;
-    const int64_t first = chunk_state_offset(chunk, pairs_.window, chunk.index + !kQueries);
-    prefetch(all + first + threadIdx.x * (kStateVectors / kThreads));
+  __device__ __forceinline__ void make_tables(const Chunk& chunk) {
+    if (kQueries && chunk.usual) table_angles_.fill<T>(tables(chunk).rotation);
+    if (!kQueries) tables(chunk).decays.set(scalars_, chunk);
   }
+
+  __device__ __forceinline__ bool projects() const { return !kQueries && (first_.usual || problem_.per_head.w_x); }
 
   __device__ __forceinline__ void load_w_x(const Chunk& chunk) {
-    if (!problem_.per_head.w_x) return;
+    if (!projects()) return;
     const CopyShare share = CopyShare::of_block();
     const unsigned rank = min(chunk.rank(share.row), chunk.ranks - 1), col = min(int(share.tile_col), chunk.width - 8);
     const float* first = problem_.per_head.w_x + (unsigned(chunk.head * chunk.ranks + rank) * chunk.width + col);
@@ -132,81 +140,143 @@ class SideOfChunk {
 
   // Turns the thread's own copies of x into v.
   __device__ __forceinline__ void project_values() {
-    if (!problem_.per_head.w_x) return;
+    if (!projects()) return;
     const CopyShare share = CopyShare::of_block();
     const auto times = [](uint32_t pair, float low, float high) { return Packed<T>::mul(pair, pack<T>(low, high)); };
     const auto& [low, high] = w_x_;
     repeat<kRows / 16>([&](int i) {
-      uint4& x = values().template at<uint4>(share.row + 16 * i, share.tile_col);
+      uint4& x = *reinterpret_cast<uint4*>(memory_.values[kOwn].bytes + share.offset() + i * kShareBytes);
       x = {times(x.x, low.x, low.y), times(x.y, low.z, low.w), times(x.z, high.x, high.y), times(x.w, high.z, high.w)};
     });
   }
 
-  // The gradients that depend on U and its gradient alone.
-  __device__ __forceinline__ void compare_states(const Chunk& chunk, ChunkGrads& found) const {
-    float carried = 0;
-    repeat<kBands>([&](int band) {
-      if (kQueries && !turns(chunk, band)) return;
-      const RowDots parts(Band<T>::template read<Major::kWidth>(memory_.other_state[band]),
-                          Band<T>::template read<Major::kWidth>(memory_.state[band]));
-      carried += parts.dots[0][0] + parts.dots[1][1];
-      if (kQueries && parts.in_this_lane())
-        found.turn[first_angle(band) + lane_row()] = parts.dots[0][1] - parts.dots[1][0];
-    });
-    if (!kQueries) found.total[warp()] = warp_sum(carried) * memory_.decays.total();
-  }
-
-  // Leaves M * G in memory_.pairs, and in `grads` the product of the own values and the state.
+  // Leaves in `grads` the product of the own values and the state. Meanwhile, the queries' side makes M * G.
   __device__ __forceinline__ void multiply_values(Columns (&grads)[kBands], const Chunk& chunk) {
     Sums<kRows> pairs;
-    start_from_tiles<T, Major::kDepth>(pairs, memory_.own_values, memory_.other_values);
-    repeat<kBands>(
-        [&](int band) { start_from_tiles<T, Major::kWidth>(grads[band], memory_.state[band], memory_.own_values); });
-    finish<kBands>(pairs);
-    memory_.decays.weigh<kSide>(pairs, chunk);
-    Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
+    if (kQueries) start_from_tiles<T>(pairs, memory_.values[kOwn], memory_.values[kOther]);
+    const Band<T> state[kBands] = {memory_.states[kOwn].template band<T>(0), memory_.states[kOwn].template band<T>(1)};
+    if constexpr (!kQueries) compare_states(state, chunk);
+    repeat<kBands>([&](int band) { start<Major::kDepth>(grads[band], state[band], memory_.values[kOwn]); });
+    if constexpr (kQueries) {
+      const PairWeights<kSide> weights(tables(chunk).decays, memory_.pair_table, chunk);
+      finish<kBands>(pairs);
+      weights.weigh(pairs);
+      Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
+    }
     finish(grads[0], grads[1]);
   }
 
-  // Completes a band's gradient, and takes it back through the rotation and the bias.
-  __device__ __forceinline__ void add_band(int band, Columns& grads, const Angles& angles, const OwnBias& own_bias,
-                                           const OwnBias& other_bias, float (&through_state)[kRows / 4],
-                                           const Chunk& chunk) {
-    Band<T> own = read_band<T, true>(memory_.own, band), other = read_band<T, true>(memory_.other, band);
-    own_bias.add_to(own, band), other_bias.add_to(other, band);
+  // The gradients that come from carrying U through the chunk.
+  __device__ __forceinline__ void compare_states(const Band<T> (&grad_state)[kBands], const Chunk& chunk) const {
+    const float total = tables(chunk).decays.total();
+    float carried = 0;
+    repeat<kBands>([&](int band) {
+      const RowDots parts(grad_state[band], memory_.states[kOther].template band<T>(band));
+      carried += parts.dots[0][0] + parts.dots[1][1];
+      if (turns(chunk, band) && parts.in_this_lane())
+        store_turn(band, total * (parts.dots[0][1] - parts.dots[1][0]), chunk);
+    });
+    found(chunk).total[warp()] = warp_sum(carried) * total;
+  }
+
+  __device__ __forceinline__ void store_turn(int band, float share, const Chunk& chunk) const {
+    found(chunk).turn[kOwn][first_angle(band) + lane_row()] = share;
+  }
+
+  // The usual form turns only one band, and so has the registers to work on one during the other's product.
+  __device__ __forceinline__ void add_bands(Columns (&grads)[kBands], const Bias<T> (&biases)[kSides],
+                                            const Chunk& chunk, int end) {
+    float through_state[kRows / 4] = {};
+    const auto begin = [&](int band) { return start_band(band, grads[band], biases, through_state, chunk); };
+    const auto put_sums = [&] {
+      const Decays& decays = tables(chunk).decays;
+      memory_.column_sums[kOwn].put(through_state, chunk.usual,
+                                    [&](int row) { return (kQueries ? decays.from_start : decays.to_end)[row]; });
+    };
+    if (chunk.usual) {
+      Started second = begin(1);
+      fetch_after(chunk, end);
+      Started first = begin(0);
+      put_sums();
+      finish<1>(grads[1]), end_band(1, grads[1], second, chunk);
+      load_w_x(chunk_of(min(chunk.head + 1, end - 1)));
+      finish(grads[0]), end_band(0, grads[0], first, chunk);
+    } else {
+      fetch_after(chunk, end);
+      repeat<kBands>([&](int band) {
+        Started started = begin(band);
+        finish(grads[band]), end_band(band, grads[band], started, chunk);
+      });
+      load_w_x(chunk_of(min(chunk.head + 1, end - 1)));
+      put_sums();
+      angle_reader_.next_head(chunk);
+      if (chunk.head + 1 < end) angle_reader_.announce(chunk);
+    }
+  }
+
+  // Makes a band of q and k, and starts adding the pairs' share to its gradient.
+  __device__ __forceinline__ Started start_band(int band, Columns& grads, const Bias<T> (&biases)[kSides],
+                                                float (&through_state)[kRows / 4], const Chunk& chunk) {
+    const Angles angles = chunk.usual ? Angles{} : angle_reader_.read(chunk, band);
+    Band<T> own = read_band<T, true>(memory_.vectors[kOwn], band),
+            other = read_band<T, true>(memory_.vectors[kOther], band);
+    biases[kOwn].add_to(own, band), biases[kOther].add_to(other, band);
     Rotation<T> rotation;
     if (turns(chunk, band)) {
-      rotation = Rotation<T>(angles);
+      rotation = chunk.usual ? Rotation<T>::template read<true>(tables(chunk).rotation) : Rotation<T>(angles);
       rotation.turn(own), rotation.turn(other);
     }
     grads.for_each([&](float& grad, int part, int i) {
-      const int same = chunk.paired ? i / 2 * 2 : i;
+      const int same = chunk.usual ? i / 2 * 2 : i;
       through_state[same] = fmaf(grad, own.at(part, i), through_state[same]);
-      grad *= Decays::of_col(memory_.decays.factors(kSide), same);
+      grad *= tables(chunk).decays.factor(kSide, chunk, i);
     });
-    start<Major::kDepth>(grads, other, memory_.pairs);
-    finish(grads);
-
-    if (turns(chunk, band)) {
-      store_phase_grads(band, grads, own, chunk);
-      rotation.turn_back(grads, chunk);
+    if (kQueries && turns(chunk, band)) {
+      float sums[2] = {};
+      repeat<kRows / 4>([&](int i) { sums[i % 2] = turning(grads, own, i, sums[i % 2]); });
+      store_turn(band, warp_sum<kLanesPerRow>(sums[0] + sums[1]), chunk);
     }
-    if (results_.bias) store_bias_grad(band, grads, chunk);
+    start<kQueries ? Major::kDepth : Major::kWidth>(grads, other, memory_.pairs);
+    return {own, rotation};
+  }
+
+  // Takes a band's gradient back through the rotation and the bias.
+  __device__ __forceinline__ void end_band(int band, Columns& grads, Started& started, const Chunk& chunk) {
+    if (turns(chunk, band)) {
+      store_phase_grads(band, grads, started.own, chunk);
+      started.rotation.turn_back(grads, chunk);
+    }
+    if (chunk.usual || results_.bias) store_bias_grad(band, grads, chunk);
     grads.for_each([&](float grad, int part, int i) { sums_[band].at(part, i) += grad; });
   }
 
+  // sum + the gradient of turning Columns::col(i) further.
+  static __device__ __forceinline__ float turning(Columns& grads, Band<T>& own, int i, float sum = -0.0f) {
+    return fmaf(grads.at(1, i), own.at(0, i), fmaf(-grads.at(0, i), own.at(1, i), sum));
+  }
+
+  __device__ __forceinline__ void store_through_state(const Chunk& chunk) const {
+    memory_.column_sums[kOwn].store(found(chunk).through_state[kOwn]);
+  }
+
   __device__ __forceinline__ void store_phase_grads(int band, Columns& grads, Band<T>& own, const Chunk& chunk) const {
-    const int64_t token = chunk.head_number() * window_tokens() + first_in_window(chunk) + chunk.token(lane_col());
-    float* first = results_.phases + token * chunk.angles + first_angle(band) + lane_row();
-    const auto share = [&](int i) { return fmaf(grads.at(1, i), own.at(0, i), -grads.at(0, i) * own.at(1, i)); };
+    float* first = results_.phases + chunk.number_in(pairs_.window) * (chunk.token(kRows) * chunk.angles) +
+                   (chunk.token(lane_col()) * chunk.angles + first_angle(band) + lane_row());
+    const auto of_two = [&](int n) { return turning(grads, own, 2 * n + 1, turning(grads, own, 2 * n)); };
+    if (chunk.usual) {
+      return repeat<kRows / 16>([&](int slice) {
+        float sums[2] = {of_two(2 * slice), of_two(2 * slice + 1)};
+        (first + chunk.token(lane() % 2 * 8) * chunk.angles)[chunk.token(16 * slice) * chunk.angles] =
+            scattered_sum<1>(sums);
+      });
+    }
     repeat<kRows / 8>([&](int n) {
       float* target = first + chunk.token(8 * n) * chunk.angles;
-      float sum = share(2 * n);
       if (chunk.rank_shift == 0) {
-        target[chunk.angles] = share(2 * n + 1);
-      } else {
-        sum += share(2 * n + 1);
+        *target = turning(grads, own, 2 * n), target[chunk.angles] = turning(grads, own, 2 * n + 1);
+        return;
       }
+      float sum = of_two(n);
       if (chunk.rank_shift >= 2) sum += __shfl_xor_sync(kAllLanes, sum, 1);
       if (chunk.rank_shift >= 3) sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if (chunk.rank(lane_col()) == 0) *target = sum;
@@ -216,18 +286,20 @@ class SideOfChunk {
   __device__ __forceinline__ void store_bias_grad(int band, Columns& grads, const Chunk& chunk) const {
     ByRank sums;
     grads.for_each([&](float grad, int part, int i) { sums.at(part, i) = i < 2 ? grad : sums.at(part, i) + grad; });
-    const int64_t number = int64_t(chunk.sample) * pairs_.window.count + chunk.index - pairs_.window.first;
-    const int angle = first_angle(band) + lane_row();
-    float* own = results_.bias + (number * problem_.heads + chunk.head) * (chunk.ranks * chunk.states) +
-                 unsigned(lane_col() * chunk.states + stored_col(chunk, first_angle(0) + lane_row(), 0));
+    const unsigned number =
+        (chunk.sample * pairs_.window.count + chunk.index - pairs_.window.first) * problem_.heads + chunk.head;
+    float* own = results_.bias + size_t(number) * (chunk.ranks * chunk.states) +
+                 stored_col(chunk, first_angle(0) + lane_row(), 0);
     sums.reduce(chunk, [&](int part, int rank, float sum) {
-      if (2 * angle < chunk.states)
-        own[int(rank - lane_col()) * chunk.states + stored_col(chunk, 32 * band, part)] = sum;
+      if (2 * (first_angle(band) + lane_row()) < chunk.states)
+        (own + (rank * chunk.states + stored_col(chunk, 0, part)))[stored_col(chunk, 32 * band, 0)] = sum;
     });
   }
 
-  __device__ __forceinline__ void store_sums(const Chunk& chunk, int group, int split) {
-    const int64_t first = (int64_t(chunk.sample) * pairs_.splits + split) * window_tokens() + first_in_window(chunk);
+  __device__ __forceinline__ void store_sums(const Chunk& chunk, int split) {
+    const int64_t part = int64_t(chunk.sample) * pairs_.splits + split;
+    const int64_t first = (part * pairs_.window.count + chunk.index - pairs_.window.first) * chunk.token(kRows);
+    const int group = group_of(chunk);
     repeat<kRows / 4>([&](int i) {
       const int token = chunk.token(Columns::col(i)), rank = chunk.rank(Columns::col(i));
       float* row = results_.vectors + (((first + token) * chunk.ranks + rank) * problem_.groups + group) * chunk.states;
@@ -244,19 +316,20 @@ class SideOfChunk {
   const PairGrads& pairs_;
   const SideGrads& results_;
   const Chunk first_;
-  RowReader<T> x_reader_, grad_o_reader_;
+  RowCopier<T> value_reader_;
   AngleReader<true> angle_reader_;
+  TableAngles table_angles_;
+  TokenScalars scalars_;
   float4 w_x_[2] = {};
   Columns sums_[kBands];
 };
 
-// Neighbouring thread blocks read the same states, and meet in L2.
 template <class T, bool kUsual>
-__global__ void __launch_bounds__(kThreads, 2)
-    chunk_side_grads(const __grid_constant__ Problem problem, const __grid_constant__ PairGrads pairs) {
+__global__ void __launch_bounds__(kSides* kThreads, 1)
+    chunk_grads(const __grid_constant__ Problem problem, const __grid_constant__ PairGrads pairs) {
   extern __shared__ __align__(1024) char shared_memory[];
   auto& memory = *reinterpret_cast<PairMemory*>(shared_memory);
-  unsigned rest = blockIdx.x / 2;
+  unsigned rest = blockIdx.x;
   const auto take = [&](unsigned count) { return int(std::exchange(rest, rest / count) % count); };
   const int index = pairs.window.first + take(pairs.window.count), split = take(pairs.splits),
             group = take(problem.groups);
@@ -264,21 +337,22 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto first_head = [&](int split) { return uniform(group * group_heads + group_heads * split / pairs.splits); };
   const Chunk first{Form::of<kUsual>(problem), problem, uniform(rest), first_head(split), uniform(index)};
   follow_previous_kernel();
-  if (blockIdx.x % 2 == 0) {
-    SideOfChunk<T, Side::kQueries>(memory, pairs, first).run(first_head(split + 1), group, split);
+  if (uniform(threadIdx.y) == 0) {
+    SideOfChunk<T, Side::kQueries>(memory, pairs, first).run(first_head(split + 1), split);
   } else {
-    SideOfChunk<T, Side::kKeys>(memory, pairs, first).run(first_head(split + 1), group, split);
+    SideOfChunk<T, Side::kKeys>(memory, pairs, first).run(first_head(split + 1), split);
   }
 }
 
 }  // namespace
 
 void pair_grads(const Launcher& launch, const Problem& problem, Dtype dtype, const PairGrads& pairs) {
-  const int64_t blocks = int64_t(2) * problem.batch * problem.groups * pairs.splits * pairs.window.count;
+  const int64_t blocks = int64_t(problem.batch) * problem.groups * pairs.splits * pairs.window.count;
   with_half_type(dtype, [&](auto type) {
     using T = decltype(type);
-    launch(Form::is_usual(problem) ? chunk_side_grads<T, true> : chunk_side_grads<T, false>,
-           {blocks, kThreads, sizeof(PairMemory)}, problem, pairs);
+    launch(problem.is_usual() ? chunk_grads<T, true> : chunk_grads<T, false>,
+           {.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(PairMemory), .teams = kSides}, problem,
+           pairs);
   });
 }
 

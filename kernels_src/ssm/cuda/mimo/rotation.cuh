@@ -20,24 +20,6 @@ __device__ __forceinline__ int stored_col(const Chunk& chunk, int angle, int par
   return chunk.adjacent ? 2 * angle + part : angle + part * (chunk.states / 2);
 }
 
-// Copies b or c. With adjacent pairing, the parts of eight angles stay interleaved in their two places.
-template <class T>
-class VectorReader {
- public:
-  __device__ __forceinline__ VectorReader(const Rows& rows, const Chunk& chunk)
-      : reader_(rows, chunk, chunk.head / (chunk.problem.heads / chunk.problem.groups), CopyShare::of_block(),
-                chunk.rank_shift, stored_col(chunk, angle(), 0), 2 * angle() < chunk.states) {}
-
-  __device__ __forceinline__ void copy(Tile<kStates>& tile, const Chunk& chunk) const {
-    reader_.copy(tile, chunk, chunk.adjacent ? 8 : chunk.states / 2);
-  }
-
- private:
-  static __device__ __forceinline__ int angle() { return CopyShare::of_block().tile_col; }
-
-  RowReader<T> reader_;
-};
-
 // A warp holds its eight angles of a band as one matrix for each part and each eight rows: pair(part, 2 * n) is of
 // the rows from 8 * n on. A thread has two angles of one row in it, or if kTransposed, one angle of two rows.
 template <bool kTransposed>
@@ -53,8 +35,8 @@ using Band = Operand<T, kRows>;
 
 __device__ __forceinline__ uint32_t band_address(const Tile<kStates>& tile, int band, int slice, unsigned matrix,
                                                  unsigned row) {
-  return tile.address() + tile.offset(matrix / 2 * 8 + row, matrix % 2 * 64 + first_angle(band)) +
-         16 * slice * kSwizzleBytes;
+  return tile.address() +
+         tile.moved(tile.offset(matrix / 2 * 8 + row, matrix % 2 * 64 + first_angle(0)), 16 * slice, 32 * band);
 }
 
 template <class T, bool kTransposed>
@@ -88,29 +70,38 @@ __device__ __forceinline__ void write_band(Tile<kStates>& tile, int band, const 
   });
 }
 
-// The thread's share of b_bias or c_bias.
-template <class T, bool kTransposed>
-struct Bias {
+// The thread's share of b_bias or c_bias, by band and part. Loads start at construction.
+template <bool kTransposed>
+struct LoadedBias {
   using Layout = BandLayout<kTransposed>;
-  uint32_t pairs[kBands][2] = {};
+  float2 values[kBands][2];
 
-  __device__ __forceinline__ Bias(const float* all, const Chunk& chunk) {
-    if (!all) return;
-    repeat<kBands * 2>([&](int n) {
-      const float2 both = unrounded(all, chunk, n / 2, n % 2);
-      pairs[n / 2][n % 2] = pack<T>(both.x, both.y);
-    });
+  __device__ __forceinline__ LoadedBias(const float* all, const Chunk& chunk) {
+    repeat<kBands * 2>([&](int n) { values[n / 2][n % 2] = read(all, chunk, n / 2, n % 2); });
   }
 
-  static __device__ __forceinline__ float2 unrounded(const float* all, const Chunk& chunk, int band, int part) {
+  static __device__ __forceinline__ float2 read(const float* all, const Chunk& chunk, int band, int part) {
     const unsigned first_row = chunk.head * chunk.ranks + chunk.rank(Layout::row(0));
     const float* first = all + (first_row * chunk.states + stored_col(chunk, Layout::angle(0, 0), 0));
     const auto value = [&](int i) {
       const bool exists = chunk.rank(Layout::row(i)) < chunk.ranks && 2 * Layout::angle(band, i) < chunk.states;
       const int ranks = kTransposed ? chunk.rank(i) : 0, angles = 32 * band + (kTransposed ? 0 : i);
-      return exists ? first[ranks * chunk.states + stored_col(chunk, angles, part)] : 0;
+      return (chunk.usual || all) && exists ? first[ranks * chunk.states + stored_col(chunk, angles, part)] : 0;
     };
     return {value(0), value(1)};
+  }
+};
+
+template <class T>
+struct Bias {
+  uint32_t pairs[kBands][2];
+
+  template <bool kTransposed>
+  __device__ __forceinline__ explicit Bias(const LoadedBias<kTransposed>& loaded) {
+    repeat<kBands * 2>([&](int n) {
+      const float2 both = loaded.values[n / 2][n % 2];
+      pairs[n / 2][n % 2] = pack<T>(both.x, both.y);
+    });
   }
 
   __device__ __forceinline__ void add_to(Band<T>& values, int band) const {
@@ -163,6 +154,39 @@ class AngleReader {
   Cursor<const float> source_;
 };
 
+// In the usual form, the cosines and the sines of each warp's eight angles, by token.
+struct RotationTable {
+  uint4 rows[kWarps][2][kUsualTokens];
+};
+
+// Makes that table. A lane takes four angles of one token.
+class TableAngles {
+ public:
+  __device__ __forceinline__ explicit TableAngles(const Chunk& chunk)
+      : source_(chunk.problem.phases + chunk.dense_start() * chunk.angles + first_angle(0) + lane() % 2 * 4,
+                chunk.problem.heads * chunk.angles) {}
+
+  __device__ __forceinline__ void load(const Chunk& chunk) {
+    const int token = min(chunk.first_token() + int(lane() / 2), chunk.problem.length - 1);
+    radians_ = *reinterpret_cast<const float4*>(source_.at(token));
+  }
+
+  template <class T>
+  __device__ __forceinline__ void fill(RotationTable& table) const {
+    const auto [a, b, c, d] = radians_;
+    reinterpret_cast<uint2*>(table.rows[warp()][0])[lane()] = {pack<T>(__cosf(a), __cosf(b)),
+                                                               pack<T>(__cosf(c), __cosf(d))};
+    reinterpret_cast<uint2*>(table.rows[warp()][1])[lane()] = {pack<T>(__sinf(a), __sinf(b)),
+                                                               pack<T>(__sinf(c), __sinf(d))};
+  }
+
+  __device__ __forceinline__ void next_head(const Form& form) { source_.move(form.angles); }
+
+ private:
+  Cursor<const float> source_;
+  float4 radians_;
+};
+
 template <class T>
 struct Rotation {
   uint32_t cos[kRows / 8], sin[kRows / 8];
@@ -174,6 +198,18 @@ struct Rotation {
       const auto [first, second] = angles.radians[n];
       cos[n] = pack<T>(__cosf(first), __cosf(second)), sin[n] = pack<T>(__sinf(first), __sinf(second));
     });
+  }
+
+  template <bool kTransposed>
+  static __device__ __forceinline__ Rotation read(const RotationTable& table) {
+    Rotation rotation;
+    repeat<4>([&](int n) {
+      const int sines = n / 2, upper = n % 2;
+      uint32_t* four = (sines ? rotation.sin : rotation.cos) + 4 * upper;
+      sm80::load_matrices<kTransposed>(reinterpret_cast<uint32_t (&)[4]>(*four),
+                                       shared_address(&table.rows[warp()][sines][8 * upper + lane() / 4]));
+    });
+    return rotation;
   }
 
   __device__ __forceinline__ void turn(Band<T>& values) const {
@@ -188,7 +224,7 @@ struct Rotation {
   __device__ __forceinline__ void turn_back(Columns& grads, const Form& form) const {
     repeat<kRows / 4>([&](int i) {
       const float2 cosines = unpack<T>(cos[i / 2]), sines = unpack<T>(sin[i / 2]);
-      const bool second = i % 2 && !form.paired;
+      const bool second = i % 2 && !form.usual;
       const float c = second ? cosines.y : cosines.x, s = second ? sines.y : sines.x;
       const float e = grads.at(0, i), f = grads.at(1, i);
       grads.at(0, i) = fmaf(e, c, f * s), grads.at(1, i) = fmaf(f, c, -e * s);
@@ -200,8 +236,8 @@ struct Rotation {
 template <class T>
 __device__ __forceinline__ void prepare_in_fp32(Band<T>& values, const float* bias, const Angles& angles,
                                                 const Chunk& chunk, int band) {
-  float2 offsets[2] = {};
-  if (bias) repeat<2>([&](int part) { offsets[part] = Bias<T, false>::unrounded(bias, chunk, band, part); });
+  float2 offsets[2];
+  repeat<2>([&](int part) { offsets[part] = LoadedBias<false>::read(bias, chunk, band, part); });
   repeat<kRows / 8>([&](int n) {
     const auto turned = [&](int i, float angle, float e_offset, float f_offset) {
       const float e = values.at(0, i) + e_offset, f = values.at(1, i) + f_offset;

@@ -1,7 +1,7 @@
 // The scan of mimo.h as sequences of launches. Nothing here waits for the device.
 #include <algorithm>
 
-#include "kernels.cuh"
+#include "state.cuh"
 #include "sum_parts.h"
 
 namespace hk::ssm {
@@ -13,7 +13,15 @@ constexpr int kMostPieces = 32;  // each piece reads the states of all earlier o
 // The backward pass keeps 45 KiB for each chunk and head of a window. This many fill the GPU with pieces of one span.
 constexpr int kWindowSize = 4096;
 
-Problem problem_of(const Scan& scan) {
+CUtensorMap map_of(const Rows& vectors, const Sizes& s) {
+  return sm90::tensor_map(vectors.data, {{s.states, 1, kSwizzleWidth},
+                                         {s.rank, vectors.rank_stride, kRows / kUsualTokens},
+                                         {s.length, vectors.token_stride, kUsualTokens},
+                                         {s.groups, vectors.head_stride},
+                                         {s.batch, vectors.batch_stride}});
+}
+
+Problem problem_of(const Launcher& launch, const Scan& scan) {
   const Sizes& s = scan.sizes;
   const int rank_shift = s.rank == 1 ? 0 : s.rank == 2 ? 1 : s.rank <= 4 ? 2 : 3;
   const int64_t most_tokens = (INT_MAX - kRows * kSpan) >> rank_shift;
@@ -21,25 +29,27 @@ Problem problem_of(const Scan& scan) {
            "; scan them in parts");
   HK_CHECK(s.batch * s.heads <= INT_MAX / kMostPieces / kStates, "expected at most ", INT_MAX / kMostPieces / kStates,
            " heads in the whole batch, got ", s.batch * s.heads, "; split the batch");
-  return {int(s.batch),
-          int(s.length),
-          int(s.heads),
-          int(s.groups),
-          int(s.rank),
-          int(s.width),
-          int(s.states),
-          int(s.angles),
-          rank_shift,
-          int(ceil_div(s.length << rank_shift, kRows)),
-          scan.pairing == Pairing::kAdjacent && s.angles > 0,
-          1.0f / scan.norm_width,
-          scan.x,
-          scan.z,
-          scan.b,
-          scan.c,
-          scan.per_token,
-          scan.per_head,
-          scan.phases};
+  Problem problem{int(s.batch),
+                  int(s.length),
+                  int(s.heads),
+                  int(s.groups),
+                  int(s.rank),
+                  int(s.width),
+                  int(s.states),
+                  int(s.angles),
+                  rank_shift,
+                  int(ceil_div(s.length << rank_shift, kRows)),
+                  scan.pairing == Pairing::kAdjacent && s.angles > 0,
+                  1.0f / scan.norm_width,
+                  scan.x,
+                  scan.z,
+                  scan.b,
+                  scan.c,
+                  scan.per_token,
+                  scan.per_head,
+                  scan.phases};
+  if (launch.sm90a && problem.is_usual()) problem.b_map = map_of(scan.b, s), problem.c_map = map_of(scan.c, s);
+  return problem;
 }
 
 // Hands out the arrays of a call from one allocation, because each allocation takes microseconds.
@@ -109,9 +119,8 @@ class Backward {
         gated_(problem.z.data || problem.per_head.w_o || problem.per_head.norm_w) {
     gate_ = {.grad_y = grad_y, .z = grads.z};
     values_ = {.x = grads.x};
-    const int64_t sides = int64_t(2) * problem.batch * problem.groups * window_chunks();
-    pairs_.splits = std::clamp<int64_t>(kBlocksPerMultiprocessor * launch.multiprocessors / sides, 1,
-                                        problem.heads / problem.groups);
+    const int64_t chunks = int64_t(problem.batch) * problem.groups * window_chunks();
+    pairs_.splits = std::clamp<int64_t>(launch.multiprocessors / chunks, 1, problem.heads / problem.groups);
     Arrays::place(launch.context, [this](Arrays& arrays) { plan(arrays); });
   }
 
@@ -120,7 +129,7 @@ class Backward {
     for (int number = ceil_div(spans_, window_spans_) - 1; number >= 0; --number) {
       const int first = number * window_spans_ * kSpan;
       pairs_.window = {first, std::min(window_chunks(), problem_.chunks - first)};
-      pairs_.grad_o = gated_ ? window_grad_o(first) : gate_.grad_y;
+      pairs_.grad_o = gated_ ? window_grad_o() : gate_.grad_y;
       replay(checkpoints);
       float* before = number == 0 ? grads_.first : carries_[number % 2];
       reverse(carried, before);
@@ -145,12 +154,13 @@ class Backward {
   void plan(Arrays& arrays) {
     const Problem& p = problem_;
     const int64_t all_tokens = p.all_heads() * window_tokens();
-    arrays(states_, p.all_heads() * (window_chunks() + 1) * kStateVectors);
-    arrays(reverse_.chunk_states, p.all_heads() * (window_chunks() + 1) * kStateVectors);
+    arrays(states_, p.all_heads() * window_chunks());
+    arrays(reverse_.chunk_states, p.all_heads() * window_chunks());
     pairs_.states = states_, pairs_.grad_states = reverse_.chunk_states;
     plan_pieces(arrays, p, reverse_, window_spans_);
     for (float*& carry : carries_) arrays(carry, spans_ > window_spans_ ? p.all_heads() * p.state_size() : 0);
-    arrays(grad_o_, gated_ ? all_tokens * p.rank * p.width : 0);
+    arrays(grad_o_, gated_ ? p.all_heads() * window_chunks() * kRows * kWidth : 0);
+    gate_.o = grad_o_;
     arrays(pairs_.chunks, p.all_heads() * window_chunks());
     values_.chunks = pairs_.chunks;
     for (const auto& [side, bias] :
@@ -171,12 +181,12 @@ class Backward {
     arrays(gate_.norm_w.data, p.per_head.norm_w ? shares_size() : 0);
   }
 
-  // [batch, heads, window's tokens, rank, width], indexed by the tokens' numbers in the whole sequence.
-  Rows window_grad_o(int first_chunk) const {
-    const int64_t token_stride = problem_.rank * problem_.width, head_stride = window_tokens() * token_stride;
-    const int64_t skipped = first_chunk * problem_.chunk_tokens() * token_stride * sizeof(T);
+  // GateGrads::o, indexed by the tokens' numbers in the whole sequence.
+  Rows window_grad_o() const {
+    const int64_t chunk_stride = kRows * kWidth, head_stride = pairs_.window.count * chunk_stride;
+    const int64_t skipped = pairs_.window.first * chunk_stride * sizeof(T);
     return {reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(grad_o_) - skipped), problem_.heads * head_stride,
-            token_stride, problem_.width, head_stride};
+            kWidth << problem_.rank_shift, kWidth, head_stride};
   }
 
   Sweep over_window(Sweep sweep) const {
@@ -214,7 +224,7 @@ class Backward {
   GateGrads gate_;
   ValueGrads values_;
   PairGrads pairs_{};
-  uint4* states_;
+  RoundedState* states_;
   T* grad_o_;
   float* carries_[2];  // U's gradient between windows, which take turns
 };
@@ -225,15 +235,16 @@ class Backward {
 static_assert(checkpoint_interval(1) == mimo::kSpan * mimo::kRows);
 
 void scan(Context& context, const Scan& scan, const float* first, void* y, float* last, float* checkpoints) {
+  const Launcher launch(context);
   with_half_type(scan.dtype, [&](auto type) {
-    mimo::scan_as<decltype(type)>(Launcher(context), mimo::problem_of(scan), first, y, last, checkpoints);
+    mimo::scan_as<decltype(type)>(launch, mimo::problem_of(launch, scan), first, y, last, checkpoints);
   });
 }
 
 void scan_backward(Context& context, const Scan& scan, const float* checkpoints, const Rows& grad_y,
                    const float* grad_last, const ScanGrads& grads) {
   const Launcher launch(context);
-  const mimo::Problem problem = mimo::problem_of(scan);
+  const mimo::Problem problem = mimo::problem_of(launch, scan);
   with_half_type(scan.dtype, [&](auto type) {
     mimo::Backward<decltype(type)>(launch, problem, grad_y, grads).run(scan.dtype, checkpoints, grad_last);
   });

@@ -42,26 +42,34 @@ __device__ __forceinline__ void store_state(State& state, const Chunk& chunk, fl
   });
 }
 
-// A chunk's state in 16 bits is stored as [states / 8, width, 8], so that a warp writes whole lines.
-__device__ __forceinline__ int64_t chunk_state_offset(const Chunk& chunk, const Window& window, int boundary) {
-  return (chunk.head_number() * (window.count + 1) + boundary - window.first) * kStateVectors;
-}
+// A state in 16 bits. It lies alike in global and shared memory, as 8 x 8 matrices, so that every access of a warp
+// takes whole lines.
+struct RoundedState {
+  uint4 rows[kStates / 8][kWidth];
 
-template <class T>
-__device__ __forceinline__ void store_rounded(Operand<T, kStates> state, uint4* stored) {
-  uint32_t* first = reinterpret_cast<uint32_t*>(stored + State::row(0)) + lane() % kLanesPerRow;
-  state.for_each_pair([&](uint32_t pair, int half, int i) { first[(i / 2 * kWidth + 8 * half) * 4] = pair; });
-}
+  template <class T>
+  __device__ __forceinline__ void store(Operand<T, kStates> state) {
+    uint32_t* first = reinterpret_cast<uint32_t*>(&rows[0][16 * warp()]) + lane();
+    state.for_each_pair([&](uint32_t pair, int half, int i) { first[(i / 2 * kWidth + 8 * half) * 4] = pair; });
+  }
 
-// Starts copying its first `count` bands, each to a tile. Transposed, a tile has the layout of a transposed Band.
-__device__ __forceinline__ void copy_rounded(Tile<64> (&bands)[2], const uint4* stored, int count) {
-  const unsigned row = threadIdx.x % kWidth, odd = threadIdx.x / kWidth;
-  repeat<kStateVectors / kThreads>([&](int i) {
-    const unsigned part = i / 4, band = i / 2 % 2, owner = i % 2 * 2 + odd;
-    if (band >= count) return;
-    copy_async(bands[band].address() + Tile<64>::offset(row, 16 * owner + 8 * part),
-               stored + i * kThreads + threadIdx.x, true);
-  });
-}
+  // Starts copying from global to shared memory.
+  __device__ __forceinline__ void copy_from(const RoundedState& source) {
+    const uint4* first = source.rows[0] + threadIdx.x;
+    const uint32_t target = shared_address(rows[0] + threadIdx.x);
+    repeat<kStates / 8 * kWidth / kThreads>(
+        [&](int i) { copy_async(target + i * kThreads * sizeof(uint4), first + i * kThreads, true); });
+  }
+
+  // From shared memory: a transposed Band, with the width in place of the rows.
+  template <class T>
+  __device__ __forceinline__ Operand<T, kWidth> band(int band) const {
+    const uint32_t first = shared_address(&rows[lane() / 8 % 2 * 8 + 4 * band + warp()][lane() / 16 * 8 + lane() % 8]);
+    Operand<T, kWidth> values;
+    repeat<kWidth / 16>(
+        [&](int slice) { sm80::load_matrices<true>(values.slices[slice], first + 16 * slice * sizeof(uint4)); });
+    return values;
+  }
+};
 
 }  // namespace hk::ssm::mimo

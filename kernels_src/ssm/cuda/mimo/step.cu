@@ -1,5 +1,7 @@
-// One token. A thread block streams the state of one head through its registers once.
+// One token. A thread block streams the state of one head through its registers once. The state comes to L2 while the
+// token's vectors are made.
 #include "common/cuda/launch.cuh"
+#include "common/cuda/memory.cuh"
 #include "views.cuh"
 
 namespace hk::ssm {
@@ -50,17 +52,17 @@ class HeadStep {
         head_(blockIdx.x % token.heads) {}
 
   __device__ __forceinline__ void run() {
-    const auto log_decay = token_.log_decay.at(sample_, head_);
-    Patch patch;
-    load(patch, warp() * kPatchRows, lane() * kPatchCols);
+    if (is_aligned()) prefetch_lines(first_stored(), width_ * states_ * sizeof(float) / 128);
 #pragma unroll 1
     for (int rank = threadIdx.x / kColumnThreads; rank < rank_; rank += kThreads / kColumnThreads) {
 #pragma unroll 1
       for (int i = threadIdx.x % kColumnThreads; i < max(vectors_.width, vectors_.states / 2); i += kColumnThreads) {
-        make_vectors(rank, i, log_decay);
+        make_vectors(rank, i);
       }
     }
-    const float decay = __expf(log_decay);
+    const float decay = __expf(token_.log_decay.at(sample_, head_));
+    Patch patch;
+    load(patch, warp() * kPatchRows, lane() * kPatchCols);
     __syncthreads();
 #pragma unroll 1
     for (int row = warp() * kPatchRows; row < width_; row += kWarps * kPatchRows) {
@@ -84,12 +86,19 @@ class HeadStep {
 
   static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
+  __device__ __forceinline__ bool is_aligned() const {
+    return states_ % kPatchCols == 0 && reinterpret_cast<uintptr_t>(state_.state) % sizeof(float4) == 0;
+  }
+
+  __device__ __forceinline__ float* first_stored() const {
+    return state_.state + int64_t(blockIdx.x) * (width_ * states_);
+  }
   __device__ __forceinline__ float* phase() const { return state_.phase + int64_t(blockIdx.x) * token_.angles; }
   __device__ __forceinline__ float* x_prev() const { return state_.x_prev + int64_t(blockIdx.x) * width_; }
 
   // The ith column of the values, and the ith pair of columns of q and k. An odd last column, and the padding, pair
   // among themselves. All loads come first: one wait for memory is all that a thread block can afford.
-  __device__ __forceinline__ void make_vectors(int rank, int i, Source::Pending log_decay) {
+  __device__ __forceinline__ void make_vectors(int rank, int i) {
     const Token& t = token_;
     const int half = states_ / 2, group = head_ / t.group_heads, col = min(i, width_ - 1);
     const bool split = t.split && i < half, turns = i < t.angles;
@@ -102,26 +111,28 @@ class HeadStep {
     const Source::Pending b_bias[] = {t.b_bias.at(head_, rank, first), t.b_bias.at(head_, rank, second)};
     const Source::Pending c_bias[] = {t.c_bias.at(head_, rank, first), t.c_bias.at(head_, rank, second)};
     const auto dt = t.dt.at(sample_, head_), trap = t.trap.at(sample_, head_), skip = t.skip.at(head_);
+    const auto log_decay = t.log_decay.at(sample_, head_);
     const auto rate = t.omega.at(sample_, head_, turns ? i : 0);
     const auto x = t.x.at(sample_, head_, col), z = t.z.at(sample_, head_, col);
-    const auto w_x = t.w_x.weight_at(head_, rank, col), w_z = t.w_z.weight_at(head_, rank, col);
-    const auto w_o = t.w_o.weight_at(head_, rank, col), norm_w = t.norm_w.weight_at(head_, col);
+    const auto w_x = t.w_x.at(head_, rank, col), w_z = t.w_z.at(head_, rank, col);
+    const auto w_o = t.w_o.at(head_, rank, col), norm_w = t.norm_w.at(head_, col);
     const float k_prev[2] = {t.trap && cols[0] < states_ ? carried[first] : 0,
                              t.trap && cols[1] < states_ ? carried[second] : 0};
     const float angle = turns ? phase()[i] : 0, previous = t.trap ? x_prev()[col] : 0;
 
     if (i < vectors_.width) {
       const int at = rank * vectors_.width + i;
-      const float now = t.trap ? sigmoid(trap) : 1, v = w_x * x, gate = w_z * z;
-      vectors_.v[at] = now * dt * v, vectors_.o[at] = skip * v;
-      vectors_.v_prev[at] = (1 - now) * dt * __expf(log_decay) * w_x * previous;
-      vectors_.factor[at] = w_o * norm_w * (t.z ? gate * sigmoid(gate) : 1);
+      const float now = t.trap ? sigmoid(trap) : 1, v = w_x.or_else(1) * x, gate = w_z.or_else(1) * z;
+      vectors_.v[at] = now * dt * v, vectors_.o[at] = skip.or_else(0) * v;
+      vectors_.v_prev[at] = (1 - now) * dt * __expf(log_decay) * w_x.or_else(1) * previous;
+      vectors_.factor[at] = w_o.or_else(1) * norm_w.or_else(1) * (t.z ? gate * sigmoid(gate) : 1);
       if (rank == 0) vectors_.x[i] = x;
     }
     if (2 * i >= vectors_.states) return;
     float q[2], k[2], sin = 0, cos = 1;
     for (int j : {0, 1}) {
-      q[j] = cols[j] < states_ ? c[j] + c_bias[j] : 0, k[j] = cols[j] < states_ ? b[j] + b_bias[j] : 0;
+      q[j] = cols[j] < states_ ? c[j] + c_bias[j].or_else(0) : 0,
+      k[j] = cols[j] < states_ ? b[j] + b_bias[j].or_else(0) : 0;
     }
     if (turns) {
       const uint32_t turned = to_fixed(angle * (1 / kPi)) + to_fixed(tanhf(rate) * dt);
@@ -139,9 +150,8 @@ class HeadStep {
   // Calls whole(i, float4&) for a row of the patch if it can be moved at once, and else single(i, j, float&).
   template <class Whole, class Single>
   __device__ __forceinline__ void for_each_stored(int row, int col, Whole whole, Single single) const {
-    const bool aligned = states_ % kPatchCols == 0 && reinterpret_cast<uintptr_t>(state_.state) % sizeof(float4) == 0;
-    float* corner = state_.state + (int64_t(blockIdx.x) * width_ + row) * states_ + col;
-    if (aligned) {
+    float* corner = first_stored() + (row * states_ + col);
+    if (is_aligned()) {
 #pragma unroll
       for (int i = 0; i < kPatchRows; ++i) {
         if (row + i < width_ && col < states_) whole(i, reinterpret_cast<float4&>(corner[i * states_]));
@@ -235,7 +245,7 @@ class HeadStep {
 };
 static_assert(kMaxRank <= kWarps && kCudaMaxStepSize <= kThreads);
 
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 4)
     step_head(const __grid_constant__ Token token, const __grid_constant__ StepState state) {
   extern __shared__ __align__(16) float step_memory[];
   follow_previous_kernel();
@@ -248,6 +258,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 void step(Context& context, const Step& step, const StepState& state, void* y) {
   const Launcher launch(context);
   const Sizes& s = step.sizes;
+  const auto of = [&](const View& view) { return mimo::Source(view, step.x); };
   const mimo::Token token{int(s.heads),
                           int(s.heads / s.groups),
                           int(s.rank),
@@ -255,21 +266,21 @@ void step(Context& context, const Step& step, const StepState& state, void* y) {
                           int(s.states),
                           int(s.angles),
                           step.pairing == Pairing::kSplit,
-                          step.x,
-                          step.z,
-                          step.b,
-                          step.c,
-                          step.dt,
-                          step.log_decay,
-                          step.trap,
-                          step.omega,
-                          step.b_bias,
-                          step.c_bias,
-                          step.w_x,
-                          step.w_z,
-                          step.w_o,
-                          step.skip,
-                          step.norm_w,
+                          of(step.x),
+                          of(step.z),
+                          of(step.b),
+                          of(step.c),
+                          of(step.dt),
+                          of(step.log_decay),
+                          of(step.trap),
+                          of(step.omega),
+                          of(step.b_bias),
+                          of(step.c_bias),
+                          of(step.w_x),
+                          of(step.w_z),
+                          of(step.w_o),
+                          of(step.skip),
+                          of(step.norm_w),
                           y,
                           step.x.dtype};
   const int bytes = mimo::Vectors(token, nullptr).floats(s.rank) * sizeof(float);

@@ -5,20 +5,29 @@
 #pragma once
 
 #include "decays.cuh"
-#include "rotation.cuh"
 #include "state.cuh"
+#include "vectors.cuh"
 
 namespace hk::ssm::mimo {
 
 struct SweepMemory {
-  struct Stage {
-    Tile<kStates> own, other;
-  } stages[2];
+  VectorStage stages[2];
   Tile<kRows> pairs;
   Tile<kWidth> values;     // x by token, or o's gradient by row
-  Tile<kWidth> extras[2];  // for the Outputs
+  Tile<kWidth> extras[2];  // for the Outputs; the first has a row for each token
   Decays decays;
   ColumnSums column_sums;
+  sm90::Barrier filled[2];
+
+  struct Tables {
+    RotationTable rotation;
+    PairTable pairs;
+  };
+
+  // They take the room that the usual form's few tokens leave.
+  __device__ __forceinline__ Tables& tables() {
+    return *reinterpret_cast<Tables*>(extras[0].bytes + kUsualTokens * kSwizzleBytes);
+  }
 };
 static_assert(sizeof(SweepMemory) <= 99 * 1024);
 
@@ -41,18 +50,18 @@ class Projection {
 };
 
 // A thread's copies form three groups a round: the gate's inputs, the next chunk's b and c, and its values.
-template <class T, class Outputs>
+template <class T, class Outputs, bool kUsual>
 class Sweeper {
   static constexpr Side kSide = Outputs::kSide;
   static constexpr bool kForward = kSide == Side::kQueries;
-  using Stage = SweepMemory::Stage;
+  using Stage = VectorStage;
   using Values = Operand<T, kRows>;
 
  public:
-  __device__ __forceinline__ Sweeper(SweepMemory& memory, Form form, const Problem& problem, const Sweep& sweep,
+  __device__ __forceinline__ Sweeper(SweepMemory& memory, const Problem& problem, const Sweep& sweep,
                                      const typename Outputs::Arguments& arguments)
       : memory_(memory),
-        form_(form),
+        form_(Form::of<kUsual>(problem)),
         problem_(problem),
         sweep_(sweep),
         sample_(uniform(blockIdx.x / problem.heads % problem.batch)),
@@ -61,33 +70,32 @@ class Sweeper {
         piece_(kForward ? order_ : sweep.pieces - 1 - order_),
         first_(sweep.window.first + piece_ * sweep.piece_chunks),
         count_(min(sweep.piece_chunks, sweep.window.first + sweep.window.count - first_)),
-        own_reader_(kForward ? problem.c : problem.b, chunk_at(0)),
-        other_reader_(kForward ? problem.b : problem.c, chunk_at(0)),
-        value_reader_(kForward ? RowReader<T>::by_token(problem.x, chunk_at(0))
-                               : RowReader<T>::by_row(sweep.grad_o, chunk_at(0), CopyShare::of_warp())),
+        vectors_(memory.stages, memory.filled, chunk_at(0)),
+        value_reader_(kForward ? RowCopier<T>::by_token(problem.x, chunk_at(0))
+                               : RowCopier<T>::by_row(sweep.grad_o, chunk_at(0), CopyShare::of_warp())),
         angle_reader_(chunk_at(0)),
-        own_bias_(kForward ? problem.per_head.c_bias : problem.per_head.b_bias, chunk_at(0)),
-        other_bias_(kForward ? problem.per_head.b_bias : problem.per_head.c_bias, chunk_at(0)),
+        own_bias_(LoadedBias<false>(kForward ? problem.per_head.c_bias : problem.per_head.b_bias, chunk_at(0))),
+        other_bias_(LoadedBias<false>(kForward ? problem.per_head.b_bias : problem.per_head.c_bias, chunk_at(0))),
         project_(chunk_at(0)),
         skip_(problem.per_head.skip ? problem.per_head.skip[head_] : 0),
         outputs_(memory, sweep, arguments, chunk_at(0)),
-        scalars_(chunk_at(0)),
-        angles_(angle_reader_.read(chunk_at(0), 0)) {}
+        table_angles_(chunk_at(0)) {}
 
   __device__ __forceinline__ void run() {
     fetch_vectors(0);
     fetch_values(0);
+    fetch_scalars(0);
+    fetch_angles(0);
     start_state(chunk_at(0));
-    memory_.decays.set(scalars_);
+    make_tables(0);
 
     float log_decay = 0;
 #pragma unroll 1
     for (int step = 0; step < count_; ++step) {
-      wait_for_copy_groups<1>();
-      __syncthreads();
+      vectors_.wait(step);
       if (!Outputs::kWanted) fetch_vectors(step + 1);  // no product is long enough to hide this behind
       prepare(step);
-      log_decay += memory_.decays.log_total();
+      if (!Outputs::kWanted) log_decay += memory_.decays.log_total();
       wait_for_copy_groups<Outputs::kWanted ? 0 : 1>();
       __syncwarp();
       const Values values = kForward ? project_(read_tokens<T>(memory_.values, form_))
@@ -109,11 +117,8 @@ class Sweeper {
 
   __device__ __forceinline__ void fetch_vectors(int step) {
     if (step < count_) {
-      const Chunk chunk = chunk_at(step);
-      Stage& stage = memory_.stages[step % 2];
-      if (Outputs::kWanted) own_reader_.copy(stage.own, chunk);
-      other_reader_.copy(stage.other, chunk);
-      if (Outputs::kWanted) angle_reader_.announce(chunk);
+      vectors_.fetch(step, chunk_at(step));
+      if (Outputs::kWanted && !kUsual) angle_reader_.announce(chunk_at(step));
     }
     end_copy_group();
   }
@@ -132,10 +137,21 @@ class Sweeper {
     end_copy_group();
   }
 
-  // After the last chunk, these two load that chunk's again.
-  __device__ __forceinline__ void fetch_scalars(int step) { scalars_ = TokenScalars(chunk_at(min(step, count_ - 1))); }
+  // After the last chunk, these three take that chunk's again.
+  __device__ __forceinline__ void fetch_scalars(int step) {
+    const Chunk chunk = chunk_at(min(step, count_ - 1));
+    scalars_.load(chunk);
+    if (kUsual) table_angles_.load(chunk);
+  }
+
   __device__ __forceinline__ void fetch_angles(int step) {
-    angles_ = angle_reader_.read(chunk_at(min(step, count_ - 1)), 0);
+    if (!kUsual) angles_ = angle_reader_.read(chunk_at(min(step, count_ - 1)), 0);
+  }
+
+  __device__ __forceinline__ void make_tables(int step) {
+    if (kUsual) table_angles_.fill<T>(memory_.tables().rotation);
+    memory_.decays.set(scalars_, chunk_at(min(step, count_ - 1)));
+    __syncwarp();
   }
 
   // Turns b and c into k and q, in place.
@@ -144,7 +160,7 @@ class Sweeper {
     Stage& stage = memory_.stages[step % 2];
     if (kForward && form_.normed) return prepare_for_norm(stage, chunk_at(step));
     repeat<kBands>([&](int band) {
-      const auto biased = [&](Tile<kStates>& tile, const Bias<T, false>& bias) {
+      const auto biased = [&](Tile<kStates>& tile, const Bias<T>& bias) {
         Band<T> values = read_copied(tile, band);
         bias.add_to(values, band);
         return values;
@@ -152,7 +168,8 @@ class Sweeper {
       Band<T> other = biased(stage.other, other_bias_), own{};
       if (Outputs::kWanted) own = biased(stage.own, own_bias_);
       if (turns(form_, band)) {
-        const Rotation<T> rotation(band == 0 ? angles_ : angle_reader_.read(chunk_at(step), band));
+        const auto rotation = kUsual ? Rotation<T>::template read<false>(memory_.tables().rotation)
+                                     : Rotation<T>(band == 0 ? angles_ : angle_reader_.read(chunk_at(step), band));
         rotation.turn(other);
         if (Outputs::kWanted) rotation.turn(own);
       }
@@ -183,85 +200,76 @@ class Sweeper {
     fetch_values(step + 1);
     fetch_scalars(step + 1);
     fetch_angles(step + 1);
-    keep_state(chunk_at(step));
-    const Values scaled = prepare_update(values);
+    const Operand<T, kStates> rounded = take_state(chunk_at(step));
+    if (sweep_.chunk_states) keep(rounded, chunk_at(step));
+    const Values scaled = scale_for_update(values);
     __syncthreads();
     start<Major::kWidth>(state_, scaled, memory_.stages[step % 2].other);
-    memory_.decays.set(scalars_);
+    make_tables(step + 1);
     finish(state_);
   }
 
+  // What needs no product's result is placed where one is under way.
   __device__ __forceinline__ void advance_with_outputs(int step, const Values& values) {
     const Chunk chunk = chunk_at(step);
-    const Stage& stage = memory_.stages[step % 2];
+    const Stage& stage = memory_.stages[uniform(step % 2)];
     outputs_.begin(values, project_, chunk);
     share_tiles();
     Sums<kRows> pairs;
-    start_from_tiles<T, Major::kDepth>(pairs, stage.own, stage.other);
-    outputs_.weigh(pairs, chunk);
-    write_pairs(pairs);
+    start_from_tiles<T>(pairs, stage.own, stage.other);
+    outputs_.start_pairs();
+    const PairWeights<kSide> weights(memory_.decays, memory_.tables().pairs, form_);
+    outputs_.weigh(pairs, weights, skip_, chunk);  // the skip connection is a weight of each row on itself
+    Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
     publish_tiles();
 
     Columns sums;
     fetch_scalars(step + 1);
-    start<Major::kDepth>(sums, keep_state(chunk), stage.own);
+    const Operand<T, kStates> rounded = take_state(chunk);
+    start<Major::kDepth>(sums, rounded, stage.own);
     fetch_gate(step);
     fetch_vectors(step + 1);
-    const Values scaled = prepare_update(values);
+    if (!Outputs::kCheckpoints) keep(rounded, chunk);
+    const Values scaled = scale_for_update(values);
     finish(sums);
-    sums.for_each([&](float& sum, int, int i) { sum *= factor(kSide, i); });
+    sums.for_each([&](float& sum, int, int i) { sum *= memory_.decays.factor(kSide, form_, i); });
     __syncthreads();
 
     start<Major::kDepth>(sums, values, memory_.pairs);
     start<Major::kWidth>(state_, scaled, stage.other);
     fetch_values(step + 1);
     fetch_angles(step + 1);
-    memory_.decays.set(scalars_);
+    make_tables(step + 1);
     finish(sums, state_);
     wait_for_copy_groups<2>();
     __syncwarp();
     outputs_.take(sums, chunk);
   }
 
-  // The skip connection is a weight of each row on itself.
-  __device__ __forceinline__ void write_pairs(Sums<kRows>& pairs) {
-    Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
-    __syncwarp();
-    if (!problem_.per_head.skip || lane() >= 16) return;
-    uint16_t& own = memory_.pairs.template at<uint16_t>(16 * warp() + lane(), 16 * warp() + lane());
-    own = pack<T>(unpack<T>(own).x + skip_, 0);
-  }
-
-  __device__ __forceinline__ float factor(Side side, int i) const {
-    return Decays::of_col(memory_.decays.factors(side), form_.paired ? i / 2 * 2 : i);
-  }
-
-  // Decays the state, and returns the values as they are to be added to it.
-  __device__ __forceinline__ Values prepare_update(Values values) {
-    constexpr Side kOther = kForward ? Side::kKeys : Side::kQueries;
-    values.for_each_pair([&](uint32_t& pair, int, int i) {
-      pair = Packed<T>::mul(pair, pack<T>(factor(kOther, i), factor(kOther, i + 1)));
-    });
+  // Returns the state that the chunk meets, in 16 bits, and decays the one in fp32.
+  __device__ __forceinline__ Operand<T, kStates> take_state(const Chunk& chunk) {
+    if (Outputs::kCheckpoints) keep_checkpoint(chunk);
+    const auto rounded = Operand<T, kStates>::rounded(state_);
     const float total = memory_.decays.total();
     state_.for_each([&](float& value, int, int) { value *= total; });
+    return rounded;
+  }
+
+  __device__ __forceinline__ Values scale_for_update(Values values) const {
+    const auto factor = [&](int i) { return memory_.decays.factor(kForward ? Side::kKeys : Side::kQueries, form_, i); };
+    values.for_each_pair(
+        [&](uint32_t& pair, int, int i) { pair = Packed<T>::mul(pair, pack<T>(factor(i), factor(i + 1))); });
     return values;
   }
 
-  // Stores what the caller wants of the state that the chunk meets, and returns it in 16 bits.
-  __device__ __forceinline__ Operand<T, kStates> keep_state(const Chunk& chunk) {
-    if (Outputs::kCheckpoints && sweep_.checkpoints && chunk.index % kSpan == 0) {
-      const int64_t number = chunk.head_number() * ceil_div(problem_.chunks, kSpan) + chunk.index / kSpan;
-      store_state(state_, chunk, sweep_.checkpoints + number * problem_.state_size());
-    }
-    return keep_rounded(chunk, kForward ? chunk.index : chunk.index + 1);
+  __device__ __forceinline__ void keep(const Operand<T, kStates>& rounded, const Chunk& chunk) const {
+    sweep_.chunk_states[chunk.number_in(sweep_.window)].store(rounded);
   }
 
-  __device__ __forceinline__ Operand<T, kStates> keep_rounded(const Chunk& chunk, int boundary) {
-    const auto rounded = Operand<T, kStates>::rounded(state_);
-    if (sweep_.chunk_states) {
-      store_rounded(rounded, sweep_.chunk_states + chunk_state_offset(chunk, sweep_.window, boundary));
-    }
-    return rounded;
+  __device__ __forceinline__ void keep_checkpoint(const Chunk& chunk) {
+    if (!sweep_.checkpoints || chunk.index % kSpan != 0) return;
+    const int64_t number = int64_t(chunk.head_number()) * ceil_div(problem_.chunks, kSpan) + chunk.index / kSpan;
+    store_state(state_, chunk, sweep_.checkpoints + number * problem_.state_size());
   }
 
   __device__ __forceinline__ void start_state(const Chunk& first) {
@@ -282,9 +290,8 @@ class Sweeper {
     if (sweep_.first_pass) {
       stored = sweep_.piece_states + blockIdx.x * problem_.state_size();
       if (threadIdx.x == 0) sweep_.piece_decays[blockIdx.x] = log_decay;
-    } else if (order_ == sweep_.pieces - 1) {
-      if (sweep_.end) stored = sweep_.end + last.head_number() * problem_.state_size();
-      if (!kForward) keep_rounded(last, last.index);
+    } else if (order_ == sweep_.pieces - 1 && sweep_.end) {
+      stored = sweep_.end + last.head_number() * problem_.state_size();
     }
     if (stored) store_state(state_, last, stored);
   }
@@ -296,15 +303,16 @@ class Sweeper {
   const int sample_, head_;
   const int order_, piece_;  // counted in the sweep's direction, and in time
   const int first_, count_;  // of the piece's chunks
-  const VectorReader<T> own_reader_, other_reader_;
-  const RowReader<T> value_reader_;
+  const VectorStages<T, kSide, Outputs::kWanted, kUsual> vectors_;
+  const RowCopier<T> value_reader_;
   const AngleReader<false> angle_reader_;
-  const Bias<T, false> own_bias_, other_bias_;
+  const Bias<T> own_bias_, other_bias_;
   const Projection<T> project_;
   const float skip_;
   Outputs outputs_;
   TokenScalars scalars_;
-  Angles angles_;  // of the first band
+  TableAngles table_angles_;
+  Angles angles_;  // of the first band, where there is no table
   State state_;
 };
 
@@ -315,7 +323,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(1024) char shared_memory[];
   auto& memory = *reinterpret_cast<SweepMemory*>(shared_memory);
   follow_previous_kernel();
-  Sweeper<T, Outputs>(memory, Form::of<kUsual>(problem), problem, sweep, arguments).run();
+  Sweeper<T, Outputs, kUsual>(memory, problem, sweep, arguments).run();
 }
 
 // The last piece has no first pass: nothing comes after it.
@@ -323,7 +331,7 @@ template <class T, class Outputs>
 void launch_sweep(const Launcher& launch, const Problem& problem, const Sweep& sweep,
                   const typename Outputs::Arguments& arguments) {
   const int64_t blocks = problem.all_heads() * (sweep.pieces - sweep.first_pass);
-  launch(Form::is_usual(problem) ? sweep_chunks<T, Outputs, true> : sweep_chunks<T, Outputs, false>,
+  launch(problem.is_usual() ? sweep_chunks<T, Outputs, true> : sweep_chunks<T, Outputs, false>,
          {blocks, kThreads, sizeof(SweepMemory)}, problem, sweep, arguments);
 }
 
