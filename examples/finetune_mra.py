@@ -1,6 +1,7 @@
-"""Fine-tunes an MRA model on long texts, as a masked language model.
+"""Fine-tunes an MRA model on long texts, as a masked language model. A RoBERTa model is first made into one.
 
 python examples/finetune_mra.py --model uw-madison/mra-base-4096-8-d3 --data book.txt --output-dir out
+python examples/finetune_mra.py --model FacebookAI/roberta-base --data book.txt --output-dir out
 """
 
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import readers
 import torch
 import training
-from transformers import DataCollatorForLanguageModeling, MraConfig, MraForMaskedLM, Trainer
+from transformers import DataCollatorForLanguageModeling, MraConfig, MraForMaskedLM, RobertaForMaskedLM, Trainer
 
 import hub_kernels
+from hub_kernels.integrations.mra import mra_from_roberta
 
 TINY = MraConfig(
     vocab_size=training.TINY_VOCABULARY,
@@ -31,17 +33,23 @@ def main(argv: list[str] | None = None) -> Trainer:
     if options.tiny:
         options.model = training.save_tiny(MraForMaskedLM(TINY), args)
     tokenizer = training.load_tokenizer(options)
-    config, _ = MraConfig.get_config_dict(options.model)
-    if config.get("model_type") != "mra":
-        parser.error(f"expected an MRA model, got a {config.get('model_type')}; choose another --model")
-    if options.length > (most := config["max_position_embeddings"]):
+    source = args.resume_from_checkpoint or options.model
+    config, _ = MraConfig.get_config_dict(source)
+    if (kind := config.get("model_type")) not in ("mra", "roberta"):
+        parser.error(f"expected an MRA model, got a {kind}; give an MRA or RoBERTa model as --model")
+    if kind == "mra" and options.length > (most := config["max_position_embeddings"]):
         parser.error(f"expected a --length of at most the model's {most} positions, got {options.length}")
 
     start, end = torch.tensor([[tokenizer.cls_token_id], [tokenizer.sep_token_id]])
     blocks = readers.token_blocks(documents, tokenizer, options.length - 2)
     rows = [{"input_ids": torch.cat([start, ids, end])} for ids in blocks]
 
-    model: Any = MraForMaskedLM.from_pretrained(args.resume_from_checkpoint or options.model, dtype=torch.float32)
+    model: Any
+    if kind == "mra":
+        model = MraForMaskedLM.from_pretrained(source, dtype=torch.float32)
+    else:
+        roberta = RobertaForMaskedLM.from_pretrained(source, dtype=torch.float32)
+        model = mra_from_roberta(roberta, max_position_embeddings=options.length)
     model.accepts_loss_kwargs = False  # Its loss is always one batch's mean, which the Trainer has to average.
     masker = DataCollatorForLanguageModeling(tokenizer)
     return training.run(Trainer(model, args, masker, rows, processing_class=tokenizer))

@@ -6,29 +6,18 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, MraConfig, MraForMaskedLM, RobertaConfig, RobertaForMaskedLM
+from transformers import AutoConfig, AutoTokenizer, MraForMaskedLM, RobertaConfig, RobertaForMaskedLM
 from transformers.models.mra import modeling_mra
 
+from ..integrations.mra.roberta import mra_arguments, roberta_arguments
 from . import demo_model
 from .demo_mra_text import MASK, PASSAGE
 
 _BLOCK = 32
 _MAX_TOKENS = 4096
 _MASKED_SHARE = 0.15
-_FIRST_POSITION = 2  # the row of the position table at which an MRA model starts
 _FIRST_BYTE = 4  # with random weights, bytes follow the tokens for start, padding, end and mask
 
-# Prefixes in RoBERTa and in MRA. The first that fits is used.
-_PREFIXES = (
-    ("roberta.", "mra."),
-    ("lm_head.dense.", "cls.predictions.transform.dense."),
-    ("lm_head.layer_norm.", "cls.predictions.transform.LayerNorm."),
-    ("lm_head.", "cls.predictions."),
-)
-_SHARED_SETTINGS = (
-    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act"),
-    *("type_vocab_size", "layer_norm_eps", "tie_word_embeddings"),
-)
 # The default model's layers, but 4 of its 12.
 _RANDOM_MODEL: dict[str, Any] = {
     "num_hidden_layers": 4,
@@ -110,36 +99,17 @@ def random_model(device: torch.device, dtype: torch.dtype) -> Twins:
 
 
 def as_mra(roberta: Any, **settings: Any) -> Any:
-    """RoBERTa's weights inside an `MraForMaskedLM`. The settings go to its config."""
-    if roberta.config.pad_token_id != _FIRST_POSITION - 1 or roberta.config.is_decoder:
-        raise ValueError("expected a RoBERTa encoder with pad_token_id 1, whose positions are MRA's; choose another")
-    positions = roberta.config.max_position_embeddings - _FIRST_POSITION
-    config = MraConfig(**_settings(roberta), max_position_embeddings=positions, **settings)
-    weights = {_renamed(name, 0): weight for name, weight in roberta.state_dict().items()}
-    weights["mra.embeddings.position_ids"] = torch.arange(positions)[None] + _FIRST_POSITION
-    return _build(MraForMaskedLM, None, config=config, state_dict=weights, dtype=roberta.dtype)
+    """`mra_from_roberta` for comparing with stock code: the model shares RoBERTa's weights, and is not switched."""
+    return _build(MraForMaskedLM, None, **mra_arguments(roberta, settings))
 
 
 def _as_roberta(mra: Any) -> Any:
-    config = RobertaConfig(
-        **_settings(mra), max_position_embeddings=mra.config.max_position_embeddings + _FIRST_POSITION
-    )
-    weights = {_renamed(name, 1): weight for name, weight in mra.state_dict().items()}
-    return _build(RobertaForMaskedLM, None, config=config, state_dict=weights, dtype=mra.dtype)
+    return _build(RobertaForMaskedLM, None, **roberta_arguments(mra))
 
 
 def _twins(model: Any, tokenizer: Any | None, device: torch.device) -> Twins:
     mra, roberta = (model, _as_roberta(model)) if isinstance(model, MraForMaskedLM) else (as_mra(model), model)
     return Twins(mra.to(device), roberta.to(device), tokenizer)
-
-
-def _settings(model: Any) -> dict[str, Any]:
-    return {name: getattr(model.config, name) for name in _SHARED_SETTINGS}
-
-
-def _renamed(name: str, side: int) -> str:
-    pair = next(pair for pair in _PREFIXES if name.startswith(pair[side]))
-    return pair[1 - side] + name.removeprefix(pair[side])
 
 
 def _build(kind: Any, source: str | None, **options: Any) -> Any:

@@ -14,6 +14,8 @@ from transformers import (
     AutoTokenizer,
     BertConfig,
     DataCollatorForLanguageModeling,
+    RobertaConfig,
+    RobertaForMaskedLM,
 )
 
 from hub_kernels.models import XmcHead
@@ -115,6 +117,24 @@ def test_a_saved_model_trains_on_the_users_json_lines(finetune, tmp_path, capsys
     (tmp_path / "data.jsonl").write_text('{"text": "one"}\n{"txt": "two"}\n')
     with pytest.raises(SystemExit, match=r"data\.jsonl, line 2: expected a JSON object"):
         finetune("mamba3", *arguments, folder="other")
+
+
+@pytest.mark.usefixtures("steady_masks")
+def test_roberta_is_trained_as_a_longer_mra_model_and_resumed(finetune, tmp_path):
+    tokenizer = finetune("mra", "--tiny", "--max-steps", 1, folder="first").processing_class
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    roberta = RobertaForMaskedLM(RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=34, **sizes))
+    for part in (roberta, tokenizer):
+        part.save_pretrained(tmp_path / "roberta")
+    (tmp_path / "book.txt").write_text("Four score and seven years ago. " * 20)
+    arguments = ["mra", "--model", tmp_path / "roberta", "--data", tmp_path / "book.txt", "--length", 96]
+    arguments += ["--max-steps", 2, "--save-steps", 1]
+
+    model = finetune(*arguments, folder="whole").model
+    assert (model.config.model_type, model.config.max_position_embeddings) == ("mra", 96)
+    assert 0 < (model.get_input_embeddings().weight - roberta.get_input_embeddings().weight).abs().max() < 1e-3
+    finetune(*arguments, "--resume-from-checkpoint", tmp_path / "whole/checkpoint-1")
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_a_model_without_a_tokenizer_is_refused(finetune, tmp_path):

@@ -34,6 +34,12 @@ def disable(model: nn.Module | None) -> None:
         )
 
 
+def skip_stock_kernel() -> None:
+    """Stands in for transformers' `load_cuda_kernels`, which fetches remote code."""
+    global _skipped_stock_kernel
+    _skipped_stock_kernel = True
+
+
 def _switch(model: nn.Module | None, *, fused: bool) -> bool:
     """Returns whether any module has changed sides."""
     global _for_all_models
@@ -67,9 +73,8 @@ def _install() -> None:
 
 
 def _load_stock_kernel(original: Callable[[], None]) -> None:
-    global _skipped_stock_kernel
     if _for_all_models:
-        _skipped_stock_kernel = True
+        skip_stock_kernel()
     else:
         original()
 
