@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from packaging.version import Version
 from torch import nn
 
 __all__ = ["disable", "enable"]
@@ -15,6 +16,7 @@ __all__ = ["disable", "enable"]
 _DEFAULT = ("moe", "mra", "ssm")
 _ADAPTERS = (*_DEFAULT, "rowwise")
 _WITHOUT_ADAPTER = ("gemm",)
+_OLDEST_TRANSFORMERS = "5.17"
 
 
 def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:
@@ -27,20 +29,37 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
             model.
     """
     _check_model(model)
+    names = _names(kernels)
+    if set(names) & set(_DEFAULT) and (error := _transformers_error()):
+        raise error
     # "rowwise" is the one that can refuse, so it goes first and a refusal leaves everything as it was.
-    for name in sorted(_names(kernels), key=lambda name: name != "rowwise"):
+    for name in sorted(names, key=lambda name: name != "rowwise"):
         _adapter(name).enable(model)
 
 
 def disable(model: nn.Module | None = None) -> None:
     """Undo `enable`: for all models, or for this one while the others keep our kernels."""
     _check_model(model)
-    for name in _ADAPTERS:
+    for name in ("rowwise",) if _transformers_error() else _ADAPTERS:
         _adapter(name).disable(model)
 
 
 def _adapter(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name}")
+
+
+def _transformers_error() -> ImportError | None:
+    """Why the adapters for transformers' models can't be used, if they can't."""
+    expected = f"expected transformers {_OLDEST_TRANSFORMERS} or later"
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        return ModuleNotFoundError(f"{expected}, got none; run `pip install transformers`", name=error.name)
+    if Version(transformers.__version__).release < Version(_OLDEST_TRANSFORMERS).release:
+        return ImportError(f"{expected}, got {transformers.__version__}; run `pip install --upgrade transformers`")
+    return None
 
 
 def _check_model(model: object) -> None:

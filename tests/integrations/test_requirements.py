@@ -1,0 +1,46 @@
+"""`enable` and `disable` where transformers is absent, or too old."""
+
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+import hub_kernels
+from hub_kernels import integrations
+
+
+@pytest.fixture
+def absent(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("hub_kernels.integrations.")]:
+        if name.split(".")[2] in ("moe", "mra", "ssm"):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+
+
+def test_layer_norms_switch_both_ways_without_transformers(absent):
+    model = torch.nn.LayerNorm(8)
+    for scope in (model, None):
+        hub_kernels.enable(model, kernels=["rowwise"])
+        assert type(model) is not torch.nn.LayerNorm
+        hub_kernels.disable(scope)
+        assert type(model) is torch.nn.LayerNorm
+
+
+def test_enable_says_what_to_install_and_changes_nothing(absent):
+    model = torch.nn.LayerNorm(8)
+    with pytest.raises(ModuleNotFoundError, match=r"got none.*pip install"):
+        hub_kernels.enable(model, kernels=["rowwise", "moe"])
+    assert type(model) is torch.nn.LayerNorm
+
+
+def test_an_old_transformers_is_named(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    with pytest.raises(ImportError, match=r"5\.17 or later, got 4\.57\.1.*pip install --upgrade"):
+        hub_kernels.enable()
+
+
+def test_the_oldest_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["transformers"] == [f"transformers>={integrations._OLDEST_TRANSFORMERS}"]
