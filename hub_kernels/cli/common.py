@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..loader import LoadedKernel
+    from ..loader.request import Request
 
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 Sources = Annotated[
@@ -46,6 +47,13 @@ def print_reports(reports: Sequence[Mapping[str, object]], *, as_json: bool) -> 
         table.add_row(*(Text(" ".join(cell) if isinstance(cell, list) else str(cell)) for cell in report.values()))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def folder_hint(request: "Request") -> str:
+    """A line to add to a failure. A bare word is a kernel's name, even beside a folder of that name."""
+    if request.by_name and Path(request.name).is_dir():
+        return f"\n{request.name} was taken as a kernel's name. For the folder, write ./{request.name}"
+    return ""
 
 
 def build_in_use(kernel: str, device: "torch.device") -> "LoadedKernel":

@@ -7,12 +7,25 @@ import typer
 
 from .. import settings
 from ..errors import KernelError
-from ..loader.request import is_path, make_request
+from ..loader.candidates import Found
+from ..loader.request import Request, is_path, make_request
 from ..loader.search import Search
 from ..lockfile import read_lock, write_lock
 from ..machine import described_machine, this_machine
+from ..sources.shelf import without_secrets
 from ..versions import show
-from .common import Device, Json, Revision, Sources, Trust, Version, build_report, print_json, print_reports
+from .common import (
+    Device,
+    Json,
+    Revision,
+    Sources,
+    Trust,
+    Version,
+    build_report,
+    folder_hint,
+    print_json,
+    print_reports,
+)
 
 
 def install(
@@ -43,8 +56,23 @@ def install(
             trust_remote_code=trust_remote_code,
             sources=tuple(source) if source else None,
         )
-        reports.append(build_report(*Search(request).install(refresh=upgrade)))
+        reports.append(build_report(*_install(request, upgrade=upgrade)))
     print_reports(reports, as_json=as_json)
+
+
+def _install(request: Request, *, upgrade: bool) -> Found:
+    search = Search(request)
+    try:
+        found = search.install(refresh=upgrade)
+    except KernelError as error:
+        if hint := folder_hint(request):
+            raise KernelError(f"{error}{hint}") from None
+        raise
+    # A mistyped source would otherwise look like a success.
+    places = tuple(map(without_secrets, request.sources))
+    if found.origin != "download" and any(label.endswith(places) for label, _ in search.trail.refused):
+        typer.echo(f"note: no source supplied a wheel for {search.trail}", err=True)
+    return found
 
 
 def lock(

@@ -35,4 +35,7 @@ def new(
     if as_json:
         print_json({"name": name, "files": list(files)})
     else:
-        print(f"Created {name} in {folder}. There, `pytest` builds and tests it, and `hub-kernels build` makes wheels.")
+        print(f"Created the kernel {name} in {folder}. In that folder:")
+        print("  hub-kernels verify .   builds it, and compares it with its reference")
+        print("  python -m pytest       runs its tests, after `pip install pytest`")
+        print("  hub-kernels build      makes wheels")

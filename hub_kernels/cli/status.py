@@ -20,7 +20,7 @@ from ..sources.folder import installed_builds
 from ..sources.shelf import without_secrets
 from ..variants import UNIVERSAL, Build
 from ..versions import show
-from .common import Device, Json, Trust, build_report, print_json, print_reports
+from .common import Device, Json, Trust, build_report, folder_hint, print_json, print_reports
 
 _SECONDS_A_DAY = 24 * 3600
 
@@ -61,7 +61,9 @@ def doctor(
     outlook = {}
     for name in kernels or workspace.members():
         search = Search(make_request(name, machine, trust_remote_code=trust_remote_code))
-        outlook[name] = {"origin": search.foresee(), "explanation": str(search.trail)}
+        origin = search.foresee()
+        hint = "" if origin else folder_hint(search.request)
+        outlook[name] = {"origin": origin, "explanation": f"{search.trail}{hint}"}
     if as_json:
         print_json(facts | {"kernels": outlook})
     else:

@@ -16,7 +16,7 @@ from ..loader.search import Search
 from ..machine import this_machine
 from ..metadata import verify_build
 from ..sources.folder import installed_builds
-from .common import Device, Json, Revision, Trust, Version, print_reports
+from .common import Device, Json, Revision, Trust, Version, folder_hint, print_reports
 
 if TYPE_CHECKING:
     import torch
@@ -74,7 +74,7 @@ def _against_reference(request: Request, device: "torch.device") -> Iterator[Rep
     try:
         native, found, _ = search.load_native()
     except KernelError as error:
-        yield {"check": f"{request.name} loads", "result": "failed", "detail": str(error)}
+        yield {"check": f"{request.name} loads", "result": "failed", "detail": f"{error}{folder_hint(request)}"}
         return
     yield {"check": f"{request.name} loads", "result": "ok", "detail": f"{found.build.variant}, {found.origin}"}
     examples = getattr(native, "example_calls", None) or EXAMPLE_CALLS.get(found.build.name)

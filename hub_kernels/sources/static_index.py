@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..archives import read_core_metadata
+from ..build.manifest import MANIFEST
 from ..errors import KernelError
 from ..metadata import hash_file
 from .folder import FolderShelf
@@ -34,6 +35,11 @@ def write_index(folder: Path) -> dict[str, list[str]]:
 def release_files(folder: Path) -> list[str]:
     shelf = FolderShelf(folder, ANY_KERNEL) if folder.is_dir() and any(folder.iterdir()) else None
     if not shelf or not shelf.versions():
+        if (folder / MANIFEST).is_file():
+            raise KernelError(
+                f"expected a folder with kernel wheels, got the source folder {folder}. "
+                f"Run `hub-kernels build {folder} --out dist`, and give dist instead."
+            )
         raise KernelError(
             f"expected a folder with kernel wheels, got {folder}. Run `hub-kernels build --out {folder}`."
         )
