@@ -3,6 +3,7 @@
 python examples/finetune_moe.py --model ibm-granite/granite-3.1-1b-a400m-instruct --data book.txt --output-dir out
 """
 
+from pathlib import Path
 from typing import Any
 
 import readers
@@ -29,12 +30,24 @@ def lora_on_experts(rank: int) -> LoraConfig:
     return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=weights)
 
 
+def saved_rank(folder: str) -> int | None:
+    """The rank of the adapters in a folder, if it holds any."""
+    return LoraConfig.from_pretrained(folder).r if Path(folder, "adapter_config.json").is_file() else None
+
+
 def main(argv: list[str] | None = None) -> Trainer:
     parser = training.make_parser(__doc__, length=512)
     parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
     parser.add_argument("--lora-rank", type=int, default=8, help="(default: 8)")
     full = parser.parse_known_args(argv)[0].full
     options, args = training.parse(parser, argv, learning_rate=2e-5 if full else 2e-4)
+    if options.lora_rank < 1:
+        parser.error(f"expected a --lora-rank of at least 1, got {options.lora_rank}")
+    if options.model and saved_rank(options.model):
+        parser.error(f"expected a whole model, but {options.model} holds adapters; merge them, or go on with --resume")
+    if (checkpoint := args.resume_from_checkpoint) and saved_rank(checkpoint) != (None if full else options.lora_rank):
+        earlier = f"--lora-rank {rank} and no --full" if (rank := saved_rank(checkpoint)) else "--full"
+        parser.error(f"expected the options that made {checkpoint}: {earlier}; pass those, or start a new run")
     documents = readers.read_documents(options.data)
 
     hub_kernels.enable()

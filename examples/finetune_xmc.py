@@ -11,6 +11,7 @@ from typing import Any
 import readers
 import torch
 import training
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sparse_encoder import SparseConfig
 from torch import Tensor
@@ -61,9 +62,19 @@ def collate(rows: list[readers.Row], tokenizer: Any = None, length: int | None =
     return {**inputs, "positives": pad_sequence(labels, batch_first=True, padding_value=-1)}
 
 
+def saved_labels(folder: str | None) -> int | None:
+    """How many labels the head in an earlier output has, if the folder is one."""
+    if folder is None or not Path(folder, HEAD_FILE).exists():
+        return None
+    with safe_open(Path(folder, HEAD_FILE), "pt") as head:
+        return int(head.get_slice("weight").get_shape()[0])
+
+
 def main(argv: list[str] | None = None) -> XmcTrainer:
     parser = training.make_parser(__doc__, length=128)
-    parser.add_argument("--num-labels", type=int, help="for JSON Lines (default: the largest id and one)")
+    parser.add_argument(
+        "--num-labels", type=int, help="for JSON Lines (default: a saved head's, or the largest id + 1)"
+    )
     parser.add_argument("--head-learning-rate", type=float, help="of SGD on the summed loss (default: 0.001 or 0.01)")
     data = parser.parse_known_args(argv)[0].data
     has_text = data is not None and readers.is_json_lines(data)
@@ -73,11 +84,13 @@ def main(argv: list[str] | None = None) -> XmcTrainer:
     options, args = training.parse(parser, argv, "sparse.txt", remove_unused_columns=False, **defaults)
     if args.gradient_accumulation_steps > 1 or args.fp16 or args.learning_rate <= 0:
         parser.error("expected a positive --learning-rate, no gradient accumulation and no --fp16, for the head's step")
+    if options.num_labels is not None and options.num_labels < 1:
+        parser.error(f"expected a --num-labels of at least 1, got {options.num_labels}")
 
-    tokenizer = None
+    tokenizer, saved = None, saved_labels(args.resume_from_checkpoint or options.model)
     if has_text:
-        rows = readers.read_labelled_texts(options.data, options.num_labels)
-        num_labels = options.num_labels or 1 + max(max(row["labels"], default=0) for row in rows)
+        rows = readers.read_labelled_texts(options.data, options.num_labels or saved)
+        num_labels = options.num_labels or saved or 1 + max(max(row["labels"], default=0) for row in rows)
         if options.tiny:
             options.model = training.save_tiny(AutoModel.from_config(TINY), args)
         tokenizer = training.load_tokenizer(options)
@@ -85,6 +98,8 @@ def main(argv: list[str] | None = None) -> XmcTrainer:
         rows, num_features, num_labels = readers.read_sparse(options.data)
 
     source = args.resume_from_checkpoint or options.model
+    if saved not in (None, num_labels):
+        parser.error(f"expected the {saved} labels of the head in {source}, got {num_labels}; choose another --model")
     if source is None:
         encoder = AutoModel.from_config(SparseConfig(num_features=num_features))
     else:
@@ -101,7 +116,7 @@ def main(argv: list[str] | None = None) -> XmcTrainer:
         device=args.device,
         dtype=torch.bfloat16 if args.bf16 else torch.float32,
     )
-    if args.resume_from_checkpoint or (source and Path(source, HEAD_FILE).exists()):
+    if args.resume_from_checkpoint or saved:
         head.load_state_dict(load_file(Path(source, HEAD_FILE)))
 
     collator = partial(collate, tokenizer=tokenizer, length=options.length)

@@ -14,6 +14,7 @@ from transformers import (
     HfArgumentParser,
     PreTrainedTokenizerFast,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
@@ -78,6 +79,8 @@ def parse(
 def find_checkpoint(args: TrainingArguments, resume: bool) -> str | None:
     """The checkpoint to go on from. A new run may not write over an earlier one."""
     folder = Path(str(args.output_dir))
+    if folder.is_file():
+        raise ValueError(f"expected a folder as --output-dir, got the file {folder}; choose another")
     # The state is written last, so a checkpoint without one was cut short.
     states = sorted(folder.glob(f"checkpoint-*/{_STATE}"), key=_step_of)
     if args.resume_from_checkpoint:
@@ -128,12 +131,28 @@ def load_tokenizer(options: argparse.Namespace) -> Any:
     return tokenizer
 
 
+class FollowSchedule(TrainerCallback):
+    """A finished run saves a learning rate of 0, at which a longer one would take its first step."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        schedule = parts["lr_scheduler"]
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+            for group, rate, factor in zip(
+                schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+            ):
+                group["lr"] = rate * factor(schedule.last_epoch)
+            schedule._last_lr = [group["lr"] for group in schedule.optimizer.param_groups]  # which the log shows
+
+
 def run(trainer: Trainer) -> Trainer:
     """Train, save, and say which kernels ran."""
+    trainer.add_callback(FollowSchedule)
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     trainer.save_model()
     for kernel in hub_kernels.loaded():
         trainer.accelerator.print(f"Kernel: {kernel.name} {kernel.version}, {kernel.variant}, origin {kernel.origin}")
+    if not hub_kernels.loaded():
+        trainer.accelerator.print("Kernel: none. This model has no layer that hub-kernels runs.")
     trainer.accelerator.print(f"Saved in {trainer.args.output_dir}")
     trainer.accelerator.end_training()
     return trainer

@@ -14,10 +14,12 @@ from transformers import (
     AutoTokenizer,
     BertConfig,
     DataCollatorForLanguageModeling,
+    GPT2Config,
     RobertaConfig,
     RobertaForMaskedLM,
 )
 
+from hub_kernels import loader
 from hub_kernels.models import XmcHead
 from hub_kernels.ops import _dispatch
 
@@ -137,6 +139,58 @@ def test_roberta_is_trained_as_a_longer_mra_model_and_resumed(finetune, tmp_path
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["mamba3", "xmc"])
+def test_a_finished_run_learns_from_its_first_added_step(finetune, name, tmp_path):
+    arguments = [name, "--tiny", "--logging-steps", 1, "--learning-rate", 0.003]
+    finetune(*arguments, "--max-steps", 2)
+    before = {key: value.clone() for key, value in weights(tmp_path / "out").items()}
+    trainer = finetune(*arguments, "--max-steps", 3, "--resume")
+    assert trainer.state.log_history[-2]["learning_rate"] == pytest.approx(0.001)
+    moved = {key.split("/")[0] for key, value in weights(tmp_path / "out").items() if not value.equal(before[key])}
+    assert moved == {key.split("/")[0] for key in before}
+
+
+def test_an_earlier_run_of_another_kind_is_explained(finetune, tmp_path, capsys):
+    finetune("moe", "--tiny", "--max-steps", 1, "--lora-rank", 2, folder="lora")
+    finetune("moe", "--tiny", "--max-steps", 1, "--full", folder="full")
+    for folder, arguments, message in [
+        ("lora", ["--tiny", "--resume"], "--lora-rank 2 and no --full"),
+        ("lora", ["--tiny", "--resume", "--full", "--lora-rank", 2], "--lora-rank 2 and no --full"),
+        ("full", ["--tiny", "--resume"], "checkpoint-1: --full"),
+        ("out", ["--model", tmp_path / "lora", "--data", __file__], "holds adapters"),
+        ("full/config.json", ["--tiny"], "got the file"),
+    ]:
+        with pytest.raises(SystemExit):
+            finetune("moe", *arguments, folder=folder)
+        assert message in capsys.readouterr().err
+
+
+def test_an_earlier_head_keeps_its_labels(finetune, tmp_path, capsys):
+    def data(label):
+        (tmp_path / "rows.jsonl").write_text(json.dumps({"text": "one", "labels": [label]}))
+        return "--data", tmp_path / "rows.jsonl", "--max-steps", 1
+
+    first = finetune("xmc", "--tiny", *data(7), folder="first").head
+    again = ["xmc", "--model", tmp_path / "first", "--head-learning-rate", 1e-9]
+    torch.testing.assert_close(finetune(*again, *data(1)).head.weight, first.weight)
+    with pytest.raises(SystemExit, match="line 1: expected label ids from 0 to 7"):
+        finetune(*again, *data(8), folder="other")
+    with pytest.raises(SystemExit):
+        finetune(*again, *data(8), "--num-labels", 9, folder="other")
+    assert "expected the 8 labels of the head" in capsys.readouterr().err
+
+
+def test_a_model_without_experts_is_said_to_use_no_kernel(finetune, tmp_path, capsys, monkeypatch):
+    tokenizer = finetune("moe", "--tiny", "--max-steps", 1, folder="first").processing_class
+    dense = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1))
+    for part in (dense, tokenizer):
+        part.save_pretrained(tmp_path / "dense")
+    assert "Kernel: none" not in capsys.readouterr().out
+    monkeypatch.setattr(loader, "_outcomes", {})  # as in a new process
+    finetune("moe", "--full", "--model", tmp_path / "dense", "--data", __file__, "--length", 8, "--max-steps", 1)
+    assert "Kernel: none" in capsys.readouterr().out
+
+
 def test_a_model_without_a_tokenizer_is_refused(finetune, tmp_path):
     BertConfig().save_pretrained(tmp_path / "bert")
     (tmp_path / "rows.jsonl").write_text('{"text": "one", "labels": [1]}')
@@ -153,6 +207,8 @@ def test_a_model_without_a_tokenizer_is_refused(finetune, tmp_path):
         ("moe --tiny --length 1", "at least 8"),
         ("moe --tiny --max-step5 1", "unrecognized arguments"),
         ("moe --tiny --resume-from-checkpoint absent", "expected a checkpoint's folder"),
+        ("moe --tiny --lora-rank 0", "at least 1"),
+        ("xmc --tiny --num-labels 0", "at least 1"),
         ("mra --tiny --length 5000", "at most the model's 4096"),
         ("xmc --tiny --gradient-accumulation-steps 2", "no gradient accumulation"),
     ],
