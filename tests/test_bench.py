@@ -23,6 +23,7 @@ from hub_kernels.errors import KernelError
 
 from .harness import one_thread  # noqa: F401 (a fixture that every test uses)
 from .hub.fixtures import cli, cli_json
+from .pages import DOCS, run_commands, snippets
 
 TINY = {
     "MoE experts": (24, 64, 32, 4, 2),
@@ -79,6 +80,14 @@ def test_every_kernel_is_checked_timed_and_drawn(in_process, tmp_path, device):
     table = cli("bench", "--from", tmp_path / "saved.json", "--plot", tmp_path / "later.svg")
     assert "(transformers grouped_mm)" in table and "agree when all blocks are chosen" in table
     assert (tmp_path / "later.svg").read_bytes() == (tmp_path / "now.svg").read_bytes()
+
+
+def test_the_documented_commands(in_process, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script,) = [script for script in snippets(DOCS / "using.md", "sh") if "hub-kernels bench" in script]
+    every, two, saved = ({name for name in TINY if name in table} for table in run_commands(script, monkeypatch))
+    assert every == saved == set(TINY) and two == {"MoE experts", "MoE decode", "MRA attention"}
+    assert ElementTree.parse("speed.svg").getroot().tag == f"{SVG}svg"
 
 
 def test_the_command_measures_in_a_worker():

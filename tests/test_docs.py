@@ -1,7 +1,6 @@
 """Each page's Python runs from top to bottom, with tiny models in place of the Hub's, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -14,16 +13,12 @@ from hub_kernels.models import Mamba3Config, Mamba3ForCausalLM, XmcHead
 
 from .harness import one_thread  # noqa: F401 (a fixture)
 from .integrations.mra_models import no_stock_kernel, tiny_mra  # noqa: F401 (one is a fixture)
+from .pages import ROOT, snippets
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need several processes or a Hub. tests/distributed and tests/hub make the same calls.
+# These need several processes or a Hub. tests/distributed/jobs.py and tests/hub/test_pages.py run them.
 ELSEWHERE = ("distributed.md", "using.md")
 SMALLER = {".cuda()": "", 'device="cuda"': 'device="cpu"', "3_000_000": "30"}
-
-
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +37,10 @@ def folder(tmp_path_factory):
             transformers.GraniteMoeForCausalLM(transformers.GraniteMoeConfig(hidden_size=64, **sizes)),
         ),
         ("uw-madison/mra-base-512-4", tiny_mra()),
+        (
+            "FacebookAI/roberta-base",
+            transformers.RobertaForMaskedLM(transformers.RobertaConfig(hidden_size=64, **sizes)),
+        ),
         ("state-spaces/mamba3-mimo-187m", Mamba3ForCausalLM(mamba)),
         ("meta-llama/Llama-3.1-8B", tokenizer),
         ("google-bert/bert-base-uncased", bert),

@@ -3,6 +3,7 @@
 A job returns losses and whole gradients, which must not depend on the number of ranks.
 """
 
+import contextlib
 import datetime
 import sys
 from functools import partial
@@ -24,8 +25,10 @@ from hub_kernels.ops import _dispatch
 
 from ..integrations import families, mamba2_models, mra_models
 from ..models.ssm import cases as mamba
+from ..pages import DOCS, snippets
 
 RANKS, STEPS, RATE = 2, 2, 0.1
+DOCUMENTED_MODEL = "Qwen/Qwen3-30B-A3B"
 HAS_EP_SIZE = hasattr(DistributedConfig, "ep_size")
 
 
@@ -109,6 +112,7 @@ def stock_scan(_, *, wrap):
 
 def save_checkpoints(folder):
     families.tiny_lm().save_pretrained(folder / "usual")
+    families.tiny_lm(num_experts_per_tok=6).save_pretrained(folder / DOCUMENTED_MODEL)
     model = families.tiny_lm(num_hidden_layers=1)
     # All tokens share a large feature, for which the router shuns the second rank's experts.
     with torch.no_grad():
@@ -130,6 +134,20 @@ def planned(folder, *, checkpoint="usual", **plan):
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     results["decoded"] = torch.stack(model.generate(ids, attention_mask=torch.ones_like(ids), **options).logits)
     return results | train(model, ids)
+
+
+def documented(folder, *, last):
+    """The ranks run docs/distributed.md down to the snippet `last`, beside a tiny model of the name that it loads."""
+    if not dist.is_initialized():
+        return train(transformers.AutoModelForCausalLM.from_pretrained(folder / DOCUMENTED_MODEL), families.tokens(4))
+    names = {}
+    # FSDP2 takes the kind of device that torch was built for, even if none is visible.
+    with contextlib.chdir(folder), mock.patch("torch._C._get_accelerator", lambda: torch.device("cpu")):
+        for code in snippets(DOCS / "distributed.md")[: last + 1]:
+            exec(compile(code, "distributed.md", "exec"), names)
+    weight = families.experts_of(names["model"])[0].down_proj
+    assert RANKS * weight.to_local().numel() == weight.numel(), "the experts are not sharded"
+    return train(names["model"], own(families.tokens(4)))
 
 
 def labels(_):
@@ -155,6 +173,7 @@ JOBS = {
     "moe-fsdp-checkpointing": partial(experts, wrap=recomputed),
     # With all experts chosen, rounding can't change the routing.
     "moe-fsdp-bfloat16": partial(experts, wrap=partial(fsdp, dtype=torch.bfloat16), num_experts_per_tok=6),
+    "moe-docs-fsdp-bfloat16": partial(documented, last=0),
     "moe-fsdp-plan": partial(planned, fsdp_size=RANKS),
     "moe-expert-parallel": partial(planned, **EXPERT_PARALLEL),
     "moe-expert-parallel-idle-rank": partial(planned, checkpoint="lopsided", **EXPERT_PARALLEL),
@@ -170,6 +189,7 @@ JOBS = {
 if HAS_EP_SIZE:
     JOBS["moe-expert-parallel-all-reduce"] = partial(planned, ep_implementation="all_reduce", **EXPERT_PARALLEL)
     JOBS["moe-expert-parallel-fsdp"] = partial(planned, ep_size=RANKS, fsdp_size=RANKS)
+    JOBS["moe-docs-expert-parallel"] = partial(documented, last=len(snippets(DOCS / "distributed.md")) - 1)
 else:  # Later versions don't split an expert over ranks.
     JOBS["moe-tensor-parallel"] = partial(planned, tp_size=RANKS)
 

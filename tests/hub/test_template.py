@@ -13,6 +13,7 @@ from hub_kernels import KernelError, get_kernel
 from hub_kernels.archives import unpack_wheel
 from hub_kernels.cli.verify import _compare
 
+from ..pages import DOCS, run_commands, snippets
 from .fixtures import cli, cli_json, replace_in, run_python, write
 from .test_build import needs_nvcc
 
@@ -42,6 +43,18 @@ def test_the_template_passes_its_own_test(kernel):
 def test_the_template_builds_for_cuda(kernel, monkeypatch, tmp_path):
     monkeypatch.chdir(kernel)
     assert "_sm80ptx-1.0.0" in cli("build", "--arch", "8.0+PTX", "--out", tmp_path)
+
+
+@needs_nvcc
+def test_the_documented_way_from_new_to_a_user(kernel, hub, monkeypatch):
+    def python(*arguments):
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+    (script,) = snippets(DOCS / "authoring.md", "sh")
+    *_, built, published = run_commands(script, monkeypatch, python=python)
+    assert built.count(".whl") == published.count(".whl") == 4 and "note:" not in published
+    scale = get_kernel("ORG/fast-scale", version=1, trust_remote_code=True).ops.scale
+    assert scale(torch.ones(1), 3.0).item() == 3.0
 
 
 @needs_nvcc
