@@ -60,7 +60,8 @@ def mra_arguments(roberta: Any, settings: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("expected a RoBERTa encoder with pad_token_id 1, whose positions are MRA's; choose another")
     known = roberta.config.max_position_embeddings - _FIRST_POSITION
     defaults = {"max_position_embeddings": known, "hidden_dropout_prob": roberta.config.hidden_dropout_prob}
-    config = MraConfig(**_shared_settings(roberta), **defaults | settings)
+    chosen: dict[str, Any] = _shared_settings(roberta) | defaults | settings
+    config = MraConfig(**chosen)
 
     weights = {_renamed(name, 0): weight for name, weight in roberta.state_dict().items()}
     positions = torch.arange(config.max_position_embeddings)
