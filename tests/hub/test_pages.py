@@ -1,17 +1,20 @@
-"""docs/using.md and docs/offline.md, as they are written, with tiny kernels and servers on loopback."""
+"""The docs' snippets about loading and building, as they are written, with tiny kernels and servers on loopback."""
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
 
 from hub_kernels import get_kernel, loaded
 from hub_kernels.build import toolchain, workspace
+from hub_kernels.build.manifest import read_manifest
 from hub_kernels.loader.request import make_request
 from hub_kernels.loader.search import Search
+from hub_kernels.lockfile import read_lock
 
-from ..pages import DOCS, run_commands, snippets
+from ..pages import DOCS, ROOT, run_commands, snippets
 from .fixtures import H100, cli, python_wheel, write, write_kernel
 from .test_build import needs_nvcc
 
@@ -86,6 +89,18 @@ def test_locking(release, monkeypatch, restart):
     run_commands(move, monkeypatch)
     restart()
     assert get_kernel("org/activation").value() == "1.1.0"
+
+
+def test_the_example_files_are_read(tmp_path):
+    cli("new", "fast-scale")
+    with open("fast-scale/build.toml", "a") as manifest:
+        manifest.writelines(snippets(DOCS / "authoring.md", "toml"))
+    assert [table.name for table in read_manifest(tmp_path / "fast-scale").tables if table.tier] == ["tier_sm90a"]
+    (lock,) = snippets(DOCS / "formats.md", "json")
+    assert read_lock(write(tmp_path / "example.lock", lock))["org/moe"].version == (1, 0, 0)
+    (root,) = snippets(DOCS / "formats.md", "toml")
+    shown, real = (tomllib.loads(text)["workspace"] for text in (root, (ROOT / "build.toml").read_text()))
+    assert shown.keys() == real.keys() and shown["members"]["moe"].keys() == real["members"]["moe"].keys()
 
 
 def test_the_cache(monkeypatch):
