@@ -17,8 +17,8 @@ struct NoOutputs {
   __device__ __forceinline__ NoOutputs(SweepMemory& memory, const Sweep&, const Arguments&, const Chunk&)
       : memory(memory) {}
 
-  // Starts copying to memory.extras what begin() reads.
-  __device__ __forceinline__ void fetch_with_values(const Chunk&) {}
+  // Starts copying to memory.extras what begin() reads, and brings the next chunk's to L2.
+  __device__ __forceinline__ void fetch_with_values(const Chunk&, const Chunk&) {}
 
   template <class T>
   __device__ __forceinline__ void begin(const Operand<T, kRows>&, const Projection<T>&, const Chunk&) {}
@@ -33,7 +33,7 @@ struct NoOutputs {
     weights.weigh(pairs, skip);
   }
 
-  // Starts copying what take() reads. That is soon, so it also brings the next chunk's to L2.
+  // The same for what take() reads.
   __device__ __forceinline__ void fetch_gate(const Chunk&, const Chunk&) {}
 
   __device__ __forceinline__ void take(Columns&, const Chunk&) {}
@@ -228,7 +228,10 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
         grad_x_writer(grads.x, chunk),
         w_x(ByRank::weights(chunk.problem.per_head.w_x, chunk)) {}
 
-  __device__ __forceinline__ void fetch_with_values(const Chunk& chunk) { x_reader.copy(memory.extras[0], chunk); }
+  __device__ __forceinline__ void fetch_with_values(const Chunk& chunk, const Chunk& next) {
+    x_reader.copy(memory.extras[0], chunk);
+    x_reader.announce(next);
+  }
 
   __device__ __forceinline__ void begin(const Operand<T, kRows>& grad_o, const Projection<T>& project,
                                         const Chunk& chunk) {

@@ -51,10 +51,11 @@ class SideOfChunk {
         table_angles_(first) {}
 
   __device__ __forceinline__ void run(int end, int split) {
+    load_scalars(first_);
     fetch(first_);
-    load_w_x(first_);
     load_vectors(first_);
-    make_tables(first_);
+    w_x_ = narrow<T>(load_w_x(first_));
+    make_tables(first_, end);
 #pragma unroll 1
     for (int head = first_.head; head < end; ++head) {
       const Chunk chunk = chunk_of(head);
@@ -65,14 +66,15 @@ class SideOfChunk {
 
       if (head > first_.head) store_through_state(chunk_of(head - 1));
       const LoadedBias<true> c_bias(problem_.per_head.c_bias, chunk), b_bias(problem_.per_head.b_bias, chunk);
+      const Floats w_x = load_w_x(chunk_of(min(head + 1, end - 1)));
       Columns grads[kBands];
       multiply_values(grads, chunk);
       const Bias<T> biases[kSides] = {Bias<T>(c_bias), Bias<T>(b_bias)};
+      w_x_ = narrow<T>(w_x);
       if (kQueries) publish_tiles();
       meet();
 
       add_bands(grads, biases, chunk, end);
-      make_tables(chunk_of(head + 1));
     }
     meet();
     store_through_state(chunk_of(end - 1));
@@ -111,42 +113,47 @@ class SideOfChunk {
   // The state of the head after that comes to L2.
   __device__ __forceinline__ void fetch_after(const Chunk& chunk, int end) {
     value_reader_.move(kQueries ? pairs_.grad_o.head_stride : problem_.x.head_stride);
-    table_angles_.next_head(chunk);
+    make_tables(chunk_of(chunk.head + 1), end);
     if (chunk.head + 1 < end) fetch(chunk_of(chunk.head + 1));
     if (chunk.head + 2 < end) prefetch_lines(&stored_state(chunk_of(chunk.head + 2)), sizeof(RoundedState) / 128);
   }
 
   __device__ __forceinline__ void fetch(const Chunk& chunk) {
-    if (kQueries && chunk.usual) table_angles_.load(chunk);
-    if (!kQueries) scalars_.load(chunk);
     value_reader_.copy(memory_.values[kOwn], chunk);
     memory_.states[kOwn].copy_from(stored_state(chunk));
   }
 
-  __device__ __forceinline__ void make_tables(const Chunk& chunk) {
+  __device__ __forceinline__ void load_scalars(const Chunk& chunk) {
+    if (kQueries && chunk.usual) table_angles_.load(chunk), table_angles_.next_head(chunk);
+    if (!kQueries) scalars_.load(chunk);
+  }
+
+  // What it uses was loaded a round ago. Within a round, the compiler would move the use up to the load.
+  __device__ __forceinline__ void make_tables(const Chunk& chunk, int end) {
     if (kQueries && chunk.usual) table_angles_.fill<T>(tables(chunk).rotation);
     if (!kQueries) tables(chunk).decays.set(scalars_, chunk);
+    if (chunk.head + 1 < end) load_scalars(chunk_of(chunk.head + 1));
   }
 
   __device__ __forceinline__ bool projects() const { return !kQueries && (first_.usual || problem_.per_head.w_x); }
 
-  __device__ __forceinline__ void load_w_x(const Chunk& chunk) {
-    if (!projects()) return;
+  __device__ __forceinline__ Floats load_w_x(const Chunk& chunk) const {
+    if (!projects()) return {};
     const CopyShare share = CopyShare::of_block();
     const unsigned rank = min(chunk.rank(share.row), chunk.ranks - 1), col = min(int(share.tile_col), chunk.width - 8);
     const float* first = problem_.per_head.w_x + (unsigned(chunk.head * chunk.ranks + rank) * chunk.width + col);
-    repeat<2>([&](int i) { w_x_[i] = reinterpret_cast<const float4*>(first)[i]; });
+    const float4 low = reinterpret_cast<const float4*>(first)[0], high = reinterpret_cast<const float4*>(first)[1];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
   // Turns the thread's own copies of x into v.
   __device__ __forceinline__ void project_values() {
     if (!projects()) return;
     const CopyShare share = CopyShare::of_block();
-    const auto times = [](uint32_t pair, float low, float high) { return Packed<T>::mul(pair, pack<T>(low, high)); };
-    const auto& [low, high] = w_x_;
+    using Math = Packed<T>;
     repeat<kRows / 16>([&](int i) {
       uint4& x = *reinterpret_cast<uint4*>(memory_.values[kOwn].bytes + share.offset() + i * kShareBytes);
-      x = {times(x.x, low.x, low.y), times(x.y, low.z, low.w), times(x.z, high.x, high.y), times(x.w, high.z, high.w)};
+      x = {Math::mul(x.x, w_x_.x), Math::mul(x.y, w_x_.y), Math::mul(x.z, w_x_.z), Math::mul(x.w, w_x_.w)};
     });
   }
 
@@ -199,7 +206,6 @@ class SideOfChunk {
       Started first = begin(0);
       put_sums();
       finish<1>(grads[1]), end_band(1, grads[1], second, chunk);
-      load_w_x(chunk_of(min(chunk.head + 1, end - 1)));
       finish(grads[0]), end_band(0, grads[0], first, chunk);
     } else {
       fetch_after(chunk, end);
@@ -207,7 +213,6 @@ class SideOfChunk {
         Started started = begin(band);
         finish(grads[band]), end_band(band, grads[band], started, chunk);
       });
-      load_w_x(chunk_of(min(chunk.head + 1, end - 1)));
       put_sums();
       angle_reader_.next_head(chunk);
       if (chunk.head + 1 < end) angle_reader_.announce(chunk);
@@ -320,7 +325,7 @@ class SideOfChunk {
   AngleReader<true> angle_reader_;
   TableAngles table_angles_;
   TokenScalars scalars_;
-  float4 w_x_[2] = {};
+  uint4 w_x_;  // for the thread's share of x
   Columns sums_[kBands];
 };
 

@@ -61,7 +61,6 @@ class Sweeper {
   __device__ __forceinline__ Sweeper(SweepMemory& memory, const Problem& problem, const Sweep& sweep,
                                      const typename Outputs::Arguments& arguments)
       : memory_(memory),
-        form_(Form::of<kUsual>(problem)),
         problem_(problem),
         sweep_(sweep),
         sample_(uniform(blockIdx.x / problem.heads % problem.batch)),
@@ -98,7 +97,7 @@ class Sweeper {
       if (!Outputs::kWanted) log_decay += memory_.decays.log_total();
       wait_for_copy_groups<Outputs::kWanted ? 0 : 1>();
       __syncwarp();
-      const Values values = kForward ? project_(read_tokens<T>(memory_.values, form_))
+      const Values values = kForward ? project_(read_tokens<T>(memory_.values, form()))
                                      : Values::template read<Major::kWidth>(memory_.values);
       if constexpr (Outputs::kWanted) {
         advance_with_outputs(step, values);
@@ -111,8 +110,10 @@ class Sweeper {
   }
 
  private:
+  __device__ __forceinline__ Form form() const { return Form::of<kUsual>(problem_); }
+
   __device__ __forceinline__ Chunk chunk_at(int step) const {
-    return {form_, problem_, sample_, head_, kForward ? first_ + step : first_ + count_ - 1 - step};
+    return {form(), problem_, sample_, head_, kForward ? first_ + step : first_ + count_ - 1 - step};
   }
 
   __device__ __forceinline__ void fetch_vectors(int step) {
@@ -125,9 +126,10 @@ class Sweeper {
 
   __device__ __forceinline__ void fetch_values(int step) {
     if (step < count_) {
-      const Chunk chunk = chunk_at(step);
+      const Chunk chunk = chunk_at(step), next = chunk_at(min(step + 1, count_ - 1));
       value_reader_.copy(memory_.values, chunk);
-      outputs_.fetch_with_values(chunk);
+      if (!kForward) value_reader_.announce(next);
+      outputs_.fetch_with_values(chunk, next);
     }
     end_copy_group();
   }
@@ -148,17 +150,19 @@ class Sweeper {
     if (!kUsual) angles_ = angle_reader_.read(chunk_at(min(step, count_ - 1)), 0);
   }
 
+  // What it uses was loaded a round ago. Within a round, the compiler would move the use up to the load.
   __device__ __forceinline__ void make_tables(int step) {
     if (kUsual) table_angles_.fill<T>(memory_.tables().rotation);
     memory_.decays.set(scalars_, chunk_at(min(step, count_ - 1)));
     __syncwarp();
+    fetch_scalars(step + 1);
   }
 
   // Turns b and c into k and q, in place.
   __device__ __forceinline__ void prepare(int step) {
-    if (form_.angles == 0 && !problem_.per_head.b_bias && !problem_.per_head.c_bias) return;
+    if (form().angles == 0 && !problem_.per_head.b_bias && !problem_.per_head.c_bias) return;
     Stage& stage = memory_.stages[step % 2];
-    if (kForward && form_.normed) return prepare_for_norm(stage, chunk_at(step));
+    if (kForward && form().normed) return prepare_for_norm(stage, chunk_at(step));
     repeat<kBands>([&](int band) {
       const auto biased = [&](Tile<kStates>& tile, const Bias<T>& bias) {
         Band<T> values = read_copied(tile, band);
@@ -167,7 +171,7 @@ class Sweeper {
       };
       Band<T> other = biased(stage.other, other_bias_), own{};
       if (Outputs::kWanted) own = biased(stage.own, own_bias_);
-      if (turns(form_, band)) {
+      if (turns(form(), band)) {
         const auto rotation = kUsual ? Rotation<T>::template read<false>(memory_.tables().rotation)
                                      : Rotation<T>(band == 0 ? angles_ : angle_reader_.read(chunk_at(step), band));
         rotation.turn(other);
@@ -191,14 +195,13 @@ class Sweeper {
   }
 
   __device__ __forceinline__ Band<T> read_copied(Tile<kStates>& tile, int band) const {
-    return form_.adjacent ? read_interleaved_band<T>(tile, band) : read_band<T, false>(tile, band);
+    return form().adjacent ? read_interleaved_band<T>(tile, band) : read_band<T, false>(tile, band);
   }
 
   __device__ __forceinline__ void advance(int step, const Values& values) {
     publish_tiles();
     __syncwarp();
     fetch_values(step + 1);
-    fetch_scalars(step + 1);
     fetch_angles(step + 1);
     const Operand<T, kStates> rounded = take_state(chunk_at(step));
     if (sweep_.chunk_states) keep(rounded, chunk_at(step));
@@ -218,13 +221,12 @@ class Sweeper {
     Sums<kRows> pairs;
     start_from_tiles<T>(pairs, stage.own, stage.other);
     outputs_.start_pairs();
-    const PairWeights<kSide> weights(memory_.decays, memory_.tables().pairs, form_);
+    const PairWeights<kSide> weights(memory_.decays, memory_.tables().pairs, form());
     outputs_.weigh(pairs, weights, skip_, chunk);  // the skip connection is a weight of each row on itself
     Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
     publish_tiles();
 
     Columns sums;
-    fetch_scalars(step + 1);
     const Operand<T, kStates> rounded = take_state(chunk);
     start<Major::kDepth>(sums, rounded, stage.own);
     fetch_gate(step);
@@ -232,7 +234,7 @@ class Sweeper {
     if (!Outputs::kCheckpoints) keep(rounded, chunk);
     const Values scaled = scale_for_update(values);
     finish(sums);
-    sums.for_each([&](float& sum, int, int i) { sum *= memory_.decays.factor(kSide, form_, i); });
+    sums.for_each([&](float& sum, int, int i) { sum *= memory_.decays.factor(kSide, form(), i); });
     __syncthreads();
 
     start<Major::kDepth>(sums, values, memory_.pairs);
@@ -256,7 +258,9 @@ class Sweeper {
   }
 
   __device__ __forceinline__ Values scale_for_update(Values values) const {
-    const auto factor = [&](int i) { return memory_.decays.factor(kForward ? Side::kKeys : Side::kQueries, form_, i); };
+    const auto factor = [&](int i) {
+      return memory_.decays.factor(kForward ? Side::kKeys : Side::kQueries, form(), i);
+    };
     values.for_each_pair(
         [&](uint32_t& pair, int, int i) { pair = Packed<T>::mul(pair, pack<T>(factor(i), factor(i + 1))); });
     return values;
@@ -297,7 +301,6 @@ class Sweeper {
   }
 
   SweepMemory& memory_;
-  const Form form_;
   const Problem& problem_;
   const Sweep& sweep_;
   const int sample_, head_;
