@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,7 +27,28 @@ namespace hk {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
 using Shape = std::initializer_list<int64_t>;
+
+constexpr int64_t kAny = -1;  // as a size in a Shape
+
+#ifdef CUDA_KERNEL
+constexpr bool kOnCuda = true;
+#else
+constexpr bool kOnCuda = false;
+#endif
+
+// What addresses and row strides must be multiples of, in bytes.
+constexpr int64_t kByteAlign = kOnCuda ? 16 : 1;
+
+inline bool is_aligned(const void* data, int64_t bytes = kByteAlign) {
+  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+}
+
+template <class T>
+T* data_of(const Tensor& tensor) {
+  return static_cast<T*>(tensor.data_ptr());
+}
 
 template <class Sizes>
 std::string shape_text(const Sizes& sizes) {
@@ -44,11 +66,26 @@ inline Dtype dtype_of(const Tensor& tensor, const char* name) {
   }
 }
 
+// The dtype that an operand should have, given that fp32 is always allowed.
+inline ScalarType float_or(ScalarType dtype, const Tensor& tensor) {
+  return tensor.scalar_type() == ScalarType::Float ? ScalarType::Float : dtype;
+}
+
+inline void check_not_empty(const Tensor& tensor, const char* name) {
+  HK_CHECK(tensor.numel() > 0, "expected at least one element in ", name, ", got ", shape_text(tensor.sizes()));
+}
+
+// An operand's sizes, which are read before it can be checked against the others.
+inline auto sizes_of(const Tensor& tensor, const char* name, size_t axes) {
+  const auto sizes = tensor.sizes();
+  HK_CHECK(sizes.size() == axes, "expected ", name, " with ", axes, " axes, got ", shape_text(sizes));
+  check_not_empty(tensor, name);
+  return sizes;
+}
+
 // One op call. Its first tensor fixes the device; the others are checked against it.
 class Call final : public Context {
  public:
-  static constexpr int64_t kAnySize = -1;
-
   explicit Call(const Tensor& first) : first_(first) {
 #ifdef CUDA_KERNEL
     device = first.get_device_index();
@@ -59,26 +96,31 @@ class Call final : public Context {
 
   void check(const Tensor& tensor, const char* name, Shape shape, ScalarType dtype) const {
     const auto sizes = tensor.sizes();
-    const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAnySize || wanted == size; };
+    const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
     HK_CHECK(std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end(), fits),  //
              "expected ", name, " of shape ", shape_text(shape), ", got ", shape_text(sizes));
     HK_CHECK(tensor.scalar_type() == dtype,  //
              "expected ", name, " in ", toString(dtype), ", got ", toString(tensor.scalar_type()));
-#ifdef CUDA_KERNEL
-    HK_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, "expected ", name, " on cuda:", device);
-#else
-    HK_CHECK(tensor.is_cpu(), "expected ", name, " on the CPU");
-#endif
+    check_device(tensor, name);
   }
 
-  // The stable ABI drops the allocator's message. Batch-size finders look for the words used here.
-  Tensor empty(Shape shape, ScalarType dtype) const {
-    try {
-      return torch::stable::new_empty(first_, shape, dtype);
-    } catch (const std::runtime_error&) {
-      fail(first_.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.",
-           " Tried to allocate ", shape_text(shape), " in ", toString(dtype), "; use a smaller batch");
+  void check_device(const Tensor& tensor, const char* name) const {
+    if constexpr (kOnCuda) {
+      HK_CHECK(tensor.is_cuda() && tensor.get_device_index() == device, "expected ", name, " on cuda:", device);
+    } else {
+      HK_CHECK(tensor.is_cpu(), "expected ", name, " on the CPU");
     }
+  }
+
+  Tensor empty(Shape shape, ScalarType dtype) const { return allocate(shape, dtype); }
+
+  // Dense, whatever the tensor's strides.
+  Tensor empty_like(const Tensor& tensor) const { return allocate(tensor.sizes(), tensor.scalar_type()); }
+
+  Tensor dense_copy(const Tensor& tensor) const {
+    Tensor copy = empty_like(tensor);
+    torch::stable::copy_(copy, tensor);
+    return copy;
   }
 
   // The tensor's elements in row-major order. A strided tensor is copied, and the copy lives as long as the call.
@@ -86,11 +128,28 @@ class Call final : public Context {
     return tensor.is_contiguous() ? tensor.data_ptr() : keep(torch::stable::contiguous(tensor));
   }
 
+  // The same at an address that is a multiple of `bytes`, which takes a copy only if they aren't there already.
+  const void* aligned(const Tensor& tensor, int64_t bytes = kByteAlign) {
+    const void* data = dense(tensor);
+    return is_aligned(data, bytes) ? data : keep(torch::stable::clone(tensor));
+  }
+
   void* keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
 
   void* scratch_bytes(int64_t bytes) override { return keep(empty({bytes}, ScalarType::Byte)); }
 
  private:
+  // torch::stable::new_empty looks its op up by name and boxes the arguments on every call. The shim does neither.
+  Tensor allocate(torch::headeronly::IntHeaderOnlyArrayRef shape, ScalarType dtype) const {
+    int32_t code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+    AtenTensorHandle handle;
+    const AOTITorchError status = aoti_torch_aten_new_empty(first_.get(), shape.data(), shape.size(), &code, nullptr, nullptr, 0, nullptr, &handle);
+    // The stable ABI drops the allocator's message. Batch-size finders look for the words used here.
+    HK_CHECK(status == AOTI_TORCH_SUCCESS, kOnCuda ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.",
+           " Tried to allocate ", shape_text(shape), " in ", toString(dtype), "; use a smaller batch");
+    return Tensor(handle);
+  }
+
   Tensor first_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> kept_;

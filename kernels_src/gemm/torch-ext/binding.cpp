@@ -12,7 +12,7 @@ void product_into(const Tensor& a, const Tensor& b, const Tensor& out, double al
   check_matrix(call, b, "b", {a.size(1), kAny}, dtype);
   call.check(out, "out", {a.size(0), b.size(1)}, float_or(dtype, out));
   const bool direct = in_place(out).has_value();
-  const Tensor target = direct ? out : dense_copy(call, out);
+  const Tensor target = direct ? out : call.dense_copy(out);
   const Matrix result = *in_place(target), left = factor_of(call, a, result), right = factor_of(call, b, result);
   const Epilogue epilogue{{float(alpha)}, {float(beta)}, sigmoid};
   if (result.row_major()) {
@@ -43,7 +43,7 @@ Tensor bce_forward(const Tensor& x, const Tensor& weight, const Tensor& positive
   Call call(x);
   const Classifier classifier = classifier_of(call, x, weight, positives, bias, first_label, all_labels, chunk);
   const Tensor loss = zero_loss(call, x);
-  gemm::bce_forward(call, classifier, static_cast<float*>(loss.data_ptr()));
+  gemm::bce_forward(call, classifier, data_of<float>(loss));
   return loss;
 }
 
@@ -80,7 +80,7 @@ std::tuple<Tensor, Tensor> bce_step(const Tensor& x, const Tensor& weight, const
                       seed ? static_cast<const int64_t*>(seed->data_ptr()) : nullptr};
   const Tensor loss = zero_loss(call, x);
   const Tensor grad_x = new_matrix(call, want_x ? x.size(0) : 0, x.size(1), ScalarType::Float);
-  gemm::bce_step(call, classifier, floats_of(call, factor, "factor", {}), update, static_cast<float*>(loss.data_ptr()),
+  gemm::bce_step(call, classifier, floats_of(call, factor, "factor", {}), update, data_of<float>(loss),
                  result_of(grad_x));
   return {loss, grad_x};
 }

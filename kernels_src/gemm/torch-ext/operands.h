@@ -12,9 +12,6 @@
 
 namespace hk::gemm::ops {
 
-using MaybeTensor = std::optional<Tensor>;
-constexpr int64_t kAny = Call::kAnySize;
-
 inline void check_matrix(const Call& call, const Tensor& tensor, const char* name, Shape shape, ScalarType dtype) {
   call.check(tensor, name, shape, dtype);
   for (const int64_t size : tensor.sizes()) {
@@ -32,11 +29,6 @@ inline ScalarType factor_type(const Call& call, const Tensor& tensor, const char
   return tensor.scalar_type();
 }
 
-// The dtype that a result or a bias should have, given that fp32 is always allowed.
-inline ScalarType float_or(ScalarType dtype, const Tensor& tensor) {
-  return tensor.scalar_type() == ScalarType::Float ? ScalarType::Float : dtype;
-}
-
 // The matrix where it lies, if it is row-major or column-major. The stride of an axis of size 1 means nothing.
 inline std::optional<Matrix> in_place(const Tensor& tensor) {
   const int64_t rows = tensor.size(0), cols = tensor.size(1), down = tensor.stride(0), across = tensor.stride(1);
@@ -48,14 +40,8 @@ inline std::optional<Matrix> in_place(const Tensor& tensor) {
   return std::nullopt;
 }
 
-inline Tensor dense_copy(const Call& call, const Tensor& tensor) {
-  Tensor copy = call.empty({tensor.size(0), tensor.size(1)}, tensor.scalar_type());
-  torch::stable::copy_(copy, tensor);
-  return copy;
-}
-
 inline Matrix copy_of(Call& call, const Tensor& tensor) {
-  const Tensor copy = dense_copy(call, tensor);
+  const Tensor copy = call.dense_copy(tensor);
   call.keep(copy);
   return *in_place(copy);
 }

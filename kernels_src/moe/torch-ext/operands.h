@@ -8,33 +8,16 @@
 
 namespace hk::moe::ops {
 
-constexpr int64_t kAny = Call::kAnySize;
-
-// What the addresses and row strides of matrices must be multiples of, in bytes.
-#ifdef CUDA_KERNEL
-constexpr int64_t kByteAlign = 16;
-#else
-constexpr int64_t kByteAlign = 1;
-#endif
-
-inline bool aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % kByteAlign == 0; }
-
 inline void check_width(const Tensor& tensor, int64_t width, const char* name) {
   const int64_t step = std::max<int64_t>(1, kByteAlign / tensor.element_size());
   HK_CHECK(width > 0 && width % step == 0,  //
            "expected the widths of ", name, " to be positive multiples of ", step, ", got ", width);
 }
 
-// A copy is made only if the kernels can't read the tensor in place.
-inline const void* dense_and_aligned(Call& call, const Tensor& tensor) {
-  const void* data = call.dense(tensor);
-  return aligned(data) ? data : call.keep(torch::stable::clone(tensor));
-}
-
 inline Matrix input_matrix(Call& call, const Tensor& tensor, const char* name, Shape shape, ScalarType dtype) {
   call.check(tensor, name, shape, dtype);
   check_width(tensor, tensor.size(1), name);
-  return {const_cast<void*>(dense_and_aligned(call, tensor)), tensor.size(0), tensor.size(1), dtype_of(tensor, name)};
+  return {const_cast<void*>(call.aligned(tensor)), tensor.size(0), tensor.size(1), dtype_of(tensor, name)};
 }
 
 inline Matrix output_matrix(const Tensor& tensor) {
@@ -56,14 +39,12 @@ inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& b
   };
   const bool readable = weights.transposed() ? weights.out_stride == 1 && whole_steps(weights.in_stride)
                                              : whole_steps(weights.out_stride);
-  if (!readable || !whole_steps(weights.expert_stride) || !aligned(weights.data)) {
-    Tensor copy = call.empty({sizes[0], sizes[1], sizes[2]}, dtype);
-    torch::stable::copy_(copy, weight);
-    weights = {call.keep(copy), sizes[0], sizes[1], sizes[2], sizes[1] * sizes[2], sizes[2], 1, nullptr};
+  if (!readable || !whole_steps(weights.expert_stride) || !is_aligned(weights.data)) {
+    weights = {call.keep(call.dense_copy(weight)), sizes[0], sizes[1], sizes[2], sizes[1] * sizes[2], sizes[2], 1, nullptr};
   }
   if (bias) {
     call.check(*bias, "the bias", {sizes[0], sizes[1]}, dtype);
-    weights.bias = dense_and_aligned(call, *bias);
+    weights.bias = call.aligned(*bias);
   }
   return weights;
 }
@@ -83,7 +64,7 @@ inline Choices choices_of(Call& call, const Tensor& top_k_index, int64_t tokens,
 
 inline Scores scores_of(Call& call, const MaybeTensor& scores, Shape shape, ScalarType dtype) {
   if (!scores) return {nullptr, Dtype::kFloat32};
-  call.check(*scores, "scores", shape, scores->scalar_type() == ScalarType::Float ? ScalarType::Float : dtype);
+  call.check(*scores, "scores", shape, float_or(dtype, *scores));
   return {call.dense(*scores), dtype_of(*scores, "scores")};
 }
 

@@ -76,7 +76,7 @@ std::tuple<Tensor, Tensor, Tensor> down_backward(const Tensor& grad_out, const T
   Tensor grad_scores = call.empty({routing.tokens, routing.top_k}, ScalarType::Float);
   moe::down_backward(call, input, weights, saved, routing,
                      scores_of(call, scores, {routing.tokens, routing.top_k}, dtype), gate, output_matrix(grad_pre),
-                     output_matrix(scaled_act), static_cast<float*>(grad_scores.data_ptr()));
+                     output_matrix(scaled_act), data_of<float>(grad_scores));
   return {grad_pre, scaled_act, grad_scores};
 }
 

@@ -1,14 +1,11 @@
 // The ops on tensors: each checks its operands, allocates its results and calls the kernel of the same name.
 #pragma once
 
-#include <optional>
 #include <tuple>
 
 #include "common/torch/glue.h"
 
 namespace hk::moe::ops {
-
-using MaybeTensor = std::optional<Tensor>;
 
 std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t experts);
 

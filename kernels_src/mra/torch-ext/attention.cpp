@@ -8,7 +8,7 @@
 namespace hk::mra::ops {
 namespace {
 
-constexpr int64_t kDimStep = kByteAlign == 1 ? 1 : 8;
+constexpr int64_t kDimStep = kOnCuda ? 8 : 1;
 
 Sizes checked(const Sizes& sizes) {
   HK_CHECK(sizes.batch > 0 && sizes.heads > 0, "expected at least one sequence and one head");
@@ -61,9 +61,7 @@ struct QkvCall {
     const uintptr_t steps = (view.batch_stride | view.head_stride | view.row_stride) * size_of(dtype);
     const bool aligned = (reinterpret_cast<uintptr_t>(view.data) | steps) % kByteAlign == 0;
     if ((dim == 1 || strides[3] == 1) && aligned && view.row_stride * size_of(dtype) <= UINT32_MAX) return view;
-    Tensor copy = call.empty({batch, heads, length, dim}, scalar_type);
-    torch::stable::copy_(copy, tensor);
-    return {call.keep(copy), heads * length * dim, length * dim, dim};
+    return {call.keep(call.dense_copy(tensor)), heads * length * dim, length * dim, dim};
   }
 
   Tensor new_result() const { return call.empty({sizes.batch, sizes.length, sizes.heads, sizes.dim}, scalar_type); }

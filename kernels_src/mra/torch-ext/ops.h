@@ -4,14 +4,11 @@
 // [batch, length, heads, dim].
 #pragma once
 
-#include <optional>
 #include <tuple>
 
 #include "common/torch/glue.h"
 
 namespace hk::mra::ops {
-
-using MaybeTensor = std::optional<Tensor>;
 
 // means, tokens
 std::tuple<Tensor, Tensor> summarize(const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTensor& mask);

@@ -1,13 +1,10 @@
 // The ops on tensors: each checks its operands, allocates dense results and calls a kernel. Rows are the last axis.
-#include <optional>
 #include <tuple>
 
 #include "row_call.h"
 
 namespace hk::rowwise::ops {
 namespace {
-
-using MaybeTensor = std::optional<Tensor>;
 
 ScalarType parameter_type(const Tensor& x, const MaybeTensor& weight) {
   const bool mixed = !kOnCuda && weight && weight->scalar_type() == ScalarType::Float;
@@ -17,12 +14,12 @@ ScalarType parameter_type(const Tensor& x, const MaybeTensor& weight) {
 const void* parameter(RowCall& call, const MaybeTensor& tensor, const char* name, ScalarType dtype) {
   if (!tensor) return nullptr;
   call.base.check(*tensor, name, {call.rows.width}, dtype);
-  return call.aligned(*tensor);
+  return call.base.aligned(*tensor);
 }
 
 LayerNorm norm_of(RowCall& call, const Tensor& x, const MaybeTensor& weight, const void* moments) {
   call.check_width();
-  return {call.rows, call.aligned(x), parameter(call, weight, "weight", parameter_type(x, weight)),
+  return {call.rows, call.base.aligned(x), parameter(call, weight, "weight", parameter_type(x, weight)),
           weight ? dtype_of(*weight, "weight") : call.rows.dtype, static_cast<Moments*>(const_cast<void*>(moments))};
 }
 
@@ -38,7 +35,7 @@ Tensor normalize(RowCall& call, const Tensor& x, const MaybeTensor& weight, cons
 Tensor differentiate(RowCall& call, const Tensor& grad_out, const Tensor& x, const Tensor& moments,
                      const MaybeTensor& weight, void* grad_weight, void* grad_bias) {
   call.base.check(moments, "moments", {call.rows.count, 2}, ScalarType::Float);
-  const LayerNorm norm = norm_of(call, x, weight, call.aligned(moments));
+  const LayerNorm norm = norm_of(call, x, weight, call.base.aligned(moments));
   const void* grad_data = call.rows_of(grad_out, "grad_out");
   Tensor grad_x = call.empty_rows();
   rowwise::layer_norm_backward(call.base, norm, grad_data, {grad_x.data_ptr(), grad_weight, grad_bias});
@@ -77,7 +74,7 @@ Tensor softmax(const Tensor& x) {
   RowCall call(x);
   call.check_width();
   Tensor out = call.empty_rows();
-  rowwise::softmax(call.base, call.rows, call.aligned(x), out.data_ptr());
+  rowwise::softmax(call.base, call.rows, call.base.aligned(x), out.data_ptr());
   return out;
 }
 
@@ -85,14 +82,14 @@ Tensor softmax_backward(const Tensor& grad_out, const Tensor& out) {
   RowCall call(out);
   call.check_width();
   Tensor grad_x = call.empty_rows();
-  rowwise::softmax_backward(call.base, call.rows, call.rows_of(grad_out, "grad_out"), call.aligned(out),
+  rowwise::softmax_backward(call.base, call.rows, call.rows_of(grad_out, "grad_out"), call.base.aligned(out),
                             grad_x.data_ptr());
   return grad_x;
 }
 
 Tensor relu(const Tensor& x) {
   RowCall call(x);
-  const void* data = call.aligned(x);
+  const void* data = call.base.aligned(x);
   Tensor out = call.empty_rows();
   keep_positive(call.base, call.rows, data, data, out.data_ptr());
   return out;
@@ -101,7 +98,7 @@ Tensor relu(const Tensor& x) {
 Tensor relu_backward(const Tensor& grad_out, const Tensor& out) {
   RowCall call(out);
   Tensor grad_x = call.empty_rows();
-  keep_positive(call.base, call.rows, call.aligned(out), call.rows_of(grad_out, "grad_out"), grad_x.data_ptr());
+  keep_positive(call.base, call.rows, call.base.aligned(out), call.rows_of(grad_out, "grad_out"), grad_x.data_ptr());
   return grad_x;
 }
 

@@ -6,18 +6,12 @@
 
 namespace hk::rowwise::ops {
 
-#ifdef CUDA_KERNEL
-constexpr bool kOnCuda = true;
-#else
-constexpr bool kOnCuda = false;
-#endif
-
 // One op call. Its first tensor fixes the device, the dtype and the shape of the rows.
 class RowCall {
  public:
   explicit RowCall(const Tensor& first) : base(first), first_(first) {
-    HK_CHECK(first.numel() > 0, "expected at least one element, got ", shape_text(first.sizes()));
-    HK_CHECK(kOnCuda ? first.is_cuda() : first.is_cpu(), "expected all operands on one device");
+    check_not_empty(first, "the rows");
+    base.check_device(first, "all operands");
     const int64_t width = first.dim() ? first.size(first.dim() - 1) : 1;
     rows = {dtype_of(first, "the rows"), first.numel() / width, width};
   }
@@ -26,29 +20,15 @@ class RowCall {
     HK_CHECK(rows.width <= kMaxWidth, "expected rows of at most 2^30 elements, got ", rows.width);
   }
 
-  // The elements in row-major order, and on CUDA at a multiple of 16 bytes. They are copied only if they aren't.
-  const void* aligned(const Tensor& tensor) {
-    const void* data = base.dense(tensor);
-    return kOnCuda && reinterpret_cast<uintptr_t>(data) % 16 ? base.keep(torch::stable::clone(tensor)) : data;
-  }
-
-  // The same for a tensor that must be like the first.
+  // The elements of a tensor that must be like the first.
   const void* rows_of(const Tensor& tensor, const char* name) {
     HK_CHECK(tensor.sizes().equals(first_.sizes()) && tensor.scalar_type() == first_.scalar_type(),  //
              "expected ", name, " as ", describe(first_), ", got ", describe(tensor));
-    HK_CHECK(kOnCuda ? tensor.is_cuda() && tensor.get_device_index() == base.device : tensor.is_cpu(),  //
-             "expected ", name, " on the device of the other operands");
-    return aligned(tensor);
+    base.check_device(tensor, name);
+    return base.aligned(tensor);
   }
 
-  Tensor empty_rows() const {
-    try {
-      return torch::stable::new_empty(first_, first_.sizes());
-    } catch (const std::runtime_error&) {
-      base.empty({rows.count, rows.width}, first_.scalar_type());  // fails likewise, and says why
-      throw;
-    }
-  }
+  Tensor empty_rows() const { return base.empty_like(first_); }
 
   Call base;
   Rows rows;

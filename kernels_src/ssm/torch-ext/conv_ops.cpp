@@ -1,14 +1,12 @@
 #include "conv_ops.h"
 
 #include "conv.h"
-#include "mimo_operands.h"
 #include "sum_parts.h"
 
 namespace hk::ssm::conv_ops {
 namespace {
 
 using conv::Conv;
-using mimo_ops::sizes_of;
 
 // Never a copy, whatever the strides. An axis of size 1 gets a stride that spoils no alignment.
 View view(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
@@ -47,16 +45,12 @@ Conv operands(Call& call, HK_CONV_INPUTS) {
   return conv;
 }
 
-Tensor like_x(const Call& call, const Conv& conv, const Tensor& x) {
-  return call.empty({conv.batch, conv.length, conv.channels}, x.scalar_type());
-}
-
 }  // namespace
 
 Tensor forward(HK_CONV_INPUTS) {
   Call call(x);
   const Conv conv = operands(call, x, weight, bias, boundaries, silu);
-  Tensor y = like_x(call, conv, x);
+  Tensor y = call.empty_like(x);
   conv::forward(call, conv, y.data_ptr());
   return y;
 }
@@ -64,11 +58,11 @@ Tensor forward(HK_CONV_INPUTS) {
 Tensor update(HK_CONV_INPUTS, const Tensor& state) {
   Call call(x);
   const Conv conv = operands(call, x, weight, bias, boundaries, silu);
-  const View past = view(call, state, "state", {conv.batch, conv.channels, Call::kAnySize});
+  const View past = view(call, state, "state", {conv.batch, conv.channels, kAny});
   const int64_t slots = state.size(2);
   HK_CHECK(slots >= conv.width - 1 && slots <= conv::kMaxSize,  //
            "expected a state of ", conv.width - 1, " to 2^30 tokens, got ", slots);
-  Tensor y = like_x(call, conv, x);
+  Tensor y = call.empty_like(x);
   if (boundaries || conv.length > conv::kTaps) conv::forward(call, conv, y.data_ptr());
   conv::resume(call, conv, {past, int(slots)}, y.data_ptr());
   return y;
@@ -79,7 +73,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(HK_CONV_INPUTS, const Tensor& grad_y
   const Conv conv = operands(call, x, weight, bias, boundaries, silu);
   const int64_t channels = conv.channels, weights = channels * conv.width;
   call.check(grad_y, "grad_y", {conv.batch, conv.length, channels}, x.scalar_type());
-  Tensor grad_x = like_x(call, conv, x), grad_weight = call.empty({channels, conv.width}, weight.scalar_type());
+  Tensor grad_x = call.empty_like(x), grad_weight = call.empty({channels, conv.width}, weight.scalar_type());
   Tensor grad_bias = call.empty({bias ? channels : 0}, (bias ? *bias : weight).scalar_type());
   const auto [parts, count] = conv::backward(call, conv, tokens(call, grad_y, "grad_y", conv), grad_x.data_ptr());
   sum_parts(call, {parts, count, 1, weights + channels, weights}, grad_weight.data_ptr(), conv.weight.dtype);

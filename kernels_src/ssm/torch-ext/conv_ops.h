@@ -2,7 +2,6 @@
 // x, y and their gradients are [batch, length, channels].
 #pragma once
 
-#include <optional>
 #include <tuple>
 
 #include "common/torch/glue.h"
@@ -11,8 +10,6 @@
   const Tensor &x, const Tensor &weight, const MaybeTensor &bias, const MaybeTensor &boundaries, bool silu
 
 namespace hk::ssm::conv_ops {
-
-using MaybeTensor = std::optional<Tensor>;
 
 Tensor forward(HK_CONV_INPUTS);
 

@@ -6,27 +6,19 @@
 namespace hk::ssm::lti_ops {
 namespace {
 
-constexpr int64_t kAny = Call::kAnySize;
 constexpr ScalarType kFloat = ScalarType::Float;
-
-float* floats_of(const Tensor& result) { return static_cast<float*>(result.data_ptr()); }
 
 // An op's first operand has four axes, whose sizes the others are checked against.
 auto leading_sizes(const Call& call, const Tensor& tensor, const char* name) {
   call.check(tensor, name, {kAny, kAny, kAny, kAny}, tensor.scalar_type());
-  HK_CHECK(tensor.numel() > 0, "expected at least one element in ", name, ", got ", shape_text(tensor.sizes()));
+  check_not_empty(tensor, name);
   return tensor.sizes();
 }
 
 // The kernels read `parts` floats at once.
-bool holds_whole_values(const void* data, int64_t parts) {
-  return reinterpret_cast<uintptr_t>(data) % (parts * sizeof(float)) == 0;
-}
-
 const float* dense_floats(Call& call, const Tensor& tensor, const char* name, Shape shape, int64_t parts = 1) {
   call.check(tensor, name, shape, kFloat);
-  const void* data = call.dense(tensor);
-  return static_cast<const float*>(holds_whole_values(data, parts) ? data : call.keep(torch::stable::clone(tensor)));
+  return static_cast<const float*>(call.aligned(tensor, parts * sizeof(float)));
 }
 
 LtiSignal signal_of(const Tensor& tensor) {
@@ -67,8 +59,8 @@ DiagonalScan diagonal_inputs(Call& call, const Tensor& a, const Tensor& drive, c
 
   const auto strides = drive.strides();
   const bool adjacent = (width == 1 || strides[2] == parts) && (parts == 1 || strides[3] == 1);
-  if (adjacent && strides[0] % parts == 0 && strides[1] % parts == 0 && holds_whole_values(drive.data_ptr(), parts)) {
-    scan.drive = floats_of(drive), scan.batch_stride = strides[0] / parts, scan.step_stride = strides[1] / parts;
+  if (adjacent && strides[0] % parts == 0 && strides[1] % parts == 0 && is_aligned(drive.data_ptr(), parts * sizeof(float))) {
+    scan.drive = data_of<float>(drive), scan.batch_stride = strides[0] / parts, scan.step_stride = strides[1] / parts;
   } else {
     scan.drive = dense_floats(call, drive, "drive", {batch, steps, width, parts}, parts);
     scan.batch_stride = steps * width, scan.step_stride = width;
@@ -84,7 +76,7 @@ std::tuple<Tensor, Tensor> scan(HK_LTI_INPUTS) {
   const auto [steps, heads, batch, states, channels, dtype] = inputs.shape;
   Tensor y = call.empty({steps, heads, batch, channels}, u.scalar_type());
   Tensor last = call.empty({heads, batch, states}, kFloat);
-  lti_scan(call, inputs, y.data_ptr(), floats_of(last));
+  lti_scan(call, inputs, y.data_ptr(), data_of<float>(last));
   return {y, last};
 }
 
@@ -104,7 +96,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> scan_backward(HK_LTI_
   Tensor grad_d = call.empty({wanted, channels, channels}, d.scalar_type());
   Tensor grad_state = call.empty({heads, batch, states}, kFloat);
   lti_scan_backward(call, inputs, signal_of(grad_y), from_last,
-                    {grad_u.data_ptr(), floats_of(grad_state), want_parameters ? floats_of(grad_a) : nullptr,
+                    {grad_u.data_ptr(), data_of<float>(grad_state), want_parameters ? data_of<float>(grad_a) : nullptr,
                      grad_b.data_ptr(), grad_c.data_ptr(), grad_d.data_ptr()});
   return {grad_u, grad_a, grad_b, grad_c, grad_d, grad_state};
 }
@@ -113,7 +105,7 @@ Tensor diagonal(const Tensor& a, const Tensor& drive, const MaybeTensor& state, 
   Call call(drive);
   DiagonalScan scan = diagonal_inputs(call, a, drive, state, reverse);
   Tensor states = call.empty({scan.batch, scan.steps, scan.width, drive.size(3)}, kFloat);
-  scan.out = floats_of(states);
+  scan.out = data_of<float>(states);
   diagonal_scan(call, scan);
   return states;
 }
@@ -126,11 +118,11 @@ std::tuple<Tensor, Tensor, Tensor> diagonal_backward(const Tensor& a, const Tens
   const Shape every_step = {scan.batch, scan.steps, scan.width, parts}, one_step = {scan.batch, scan.width, parts};
   Tensor grad_a = call.empty(one_step, kFloat), grad_state = call.empty(one_step, kFloat);
   Tensor grad_drive = call.empty(every_step, kFloat);
-  scan.backward = {dense_floats(call, states, "states", every_step, parts), scan.initial, floats_of(grad_a),
-                   floats_of(grad_state)};
+  scan.backward = {dense_floats(call, states, "states", every_step, parts), scan.initial, data_of<float>(grad_a),
+                   data_of<float>(grad_state)};
   scan.initial = nullptr;
   scan.conjugate = true;
-  scan.out = floats_of(grad_drive);
+  scan.out = data_of<float>(grad_drive);
   diagonal_scan(call, scan);
   return {grad_a, grad_drive, grad_state};
 }

@@ -1,7 +1,6 @@
 // The time-invariant scans on tensors: each checks its operands, allocates its results and calls lti.h or diagonal.h.
 #pragma once
 
-#include <optional>
 #include <tuple>
 
 #include "common/torch/glue.h"
@@ -10,8 +9,6 @@
   const Tensor &u, const Tensor &a, const Tensor &b, const Tensor &c, const Tensor &d, const MaybeTensor &state
 
 namespace hk::ssm::lti_ops {
-
-using MaybeTensor = std::optional<Tensor>;
 
 // y, and the last state.
 std::tuple<Tensor, Tensor> scan(HK_LTI_INPUTS);
