@@ -3,11 +3,21 @@
 from types import ModuleType
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 _kernels: dict[tuple[str, torch.device], ModuleType] = {}
 # Dynamo reads a dict once per trace and guards on its keys, so a load would recompile. Attributes have neither fault.
 _traced = ModuleType("hub_kernels.ops._traced")
+
+
+def kernel_of(name: str, argument: str, tensor: Tensor) -> ModuleType:
+    """The package for the device of an op's first tensor, which errors call `argument`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {argument} as a tensor, got {type(tensor).__name__}")
+    # After an op on large tensors the caches are cold, and one more Python call costs 2 us.
+    loaded = not is_dynamo_compiling() and _kernels.get((name, tensor.device))
+    return loaded or kernel_for(name, tensor.device)
 
 
 def kernel_for(name: str, device: torch.device) -> ModuleType:

@@ -1,11 +1,9 @@
 """The ops of the `gemm` kernel, for classifiers with millions of labels. Each goes to the build for its device."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from ._dispatch import kernel_for
+from ._dispatch import kernel_of
 
 
 def gemm(
@@ -30,7 +28,9 @@ def gemm(
     Returns:
         [m, n], which is `out` if that was given.
     """
-    result: Tensor = _kernel("a", a).gemm(a, b, out, alpha=alpha, beta=beta, sigmoid=sigmoid, out_dtype=out_dtype)
+    result: Tensor = kernel_of("gemm", "a", a).gemm(
+        a, b, out, alpha=alpha, beta=beta, sigmoid=sigmoid, out_dtype=out_dtype
+    )
     return result
 
 
@@ -62,7 +62,7 @@ def linear_bce(
         A number, or [rows] for "none", in fp32.
     """
     labels = {"first_label": first_label, "num_labels": num_labels, "chunk_size": chunk_size}
-    loss: Tensor = _kernel("x", x).linear_bce(x, weight, positives, bias, reduction=reduction, **labels)
+    loss: Tensor = kernel_of("gemm", "x", x).linear_bce(x, weight, positives, bias, reduction=reduction, **labels)
     return loss
 
 
@@ -97,7 +97,7 @@ def linear_bce_step(
     Returns:
         The loss, and its gradient for `x` or None. Both are in fp32, and from before the update.
     """
-    results: tuple[Tensor, Tensor | None] = _kernel("x", x).linear_bce_step(
+    results: tuple[Tensor, Tensor | None] = kernel_of("gemm", "x", x).linear_bce_step(
         x,
         weight,
         positives,
@@ -113,9 +113,3 @@ def linear_bce_step(
         chunk_size=chunk_size,
     )
     return results
-
-
-def _kernel(name: str, tensor: Tensor) -> ModuleType:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor, got {type(tensor).__name__}")
-    return kernel_for("gemm", tensor.device)

@@ -1,12 +1,11 @@
 """The ops of the `moe` kernel. Each call goes to the build for its tensors' device."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ._dispatch import kernel_for
+from ._dispatch import kernel_of
 
 
 class ClampedGate(NamedTuple):
@@ -53,7 +52,7 @@ def moe_experts(
     Returns:
         [T, H], in the dtype of `hidden`, or autocast's.
     """
-    out: Tensor = _kernel("hidden", hidden).moe_experts(
+    out: Tensor = kernel_of("moe", "hidden", hidden).moe_experts(
         hidden,
         up_proj,
         down_proj,
@@ -70,11 +69,5 @@ def moe_experts(
 
 def transpose_experts(weight: Tensor) -> Tensor:
     """A new contiguous tensor with the last two axes swapped, bit for bit: [E, in, out] -> [E, out, in]."""
-    out: Tensor = _kernel("weight", weight).transpose_experts(weight)
+    out: Tensor = kernel_of("moe", "weight", weight).transpose_experts(weight)
     return out
-
-
-def _kernel(name: str, tensor: Tensor) -> ModuleType:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor, got {type(tensor).__name__}")
-    return kernel_for("moe", tensor.device)

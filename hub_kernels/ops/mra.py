@@ -1,10 +1,8 @@
 """The ops of the `mra` kernel. Each call goes to the build for its tensors' device."""
 
-from types import ModuleType
-
 from torch import Tensor
 
-from ._dispatch import kernel_for
+from ._dispatch import kernel_of
 
 
 def mra_attention(
@@ -35,7 +33,7 @@ def mra_attention(
     Returns:
         [B, heads, L, D], stored as [B, L, heads, D], in the dtype of `q`, or autocast's.
     """
-    out: Tensor = _kernel(q).mra_attention(
+    out: Tensor = kernel_of("mra", "q", q).mra_attention(
         q,
         k,
         v,
@@ -65,7 +63,7 @@ def mra_select_blocks(
     Scores are compared in fp32. Of equal ones the lower query block wins, and then the lower key block.
     A block without tokens is never chosen.
     """
-    selection: Tensor = _kernel(q).mra_select_blocks(
+    selection: Tensor = kernel_of("mra", "q", q).mra_select_blocks(
         q,
         k,
         mask,
@@ -75,9 +73,3 @@ def mra_select_blocks(
         scale=scale,
     )
     return selection
-
-
-def _kernel(q: Tensor) -> ModuleType:
-    if not isinstance(q, Tensor):
-        raise TypeError(f"expected q as a tensor, got {type(q).__name__}")
-    return kernel_for("mra", q.device)

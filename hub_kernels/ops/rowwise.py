@@ -1,11 +1,9 @@
 """The ops of the `rowwise` kernel. Each call goes to the build for its tensors' device."""
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
-from ._dispatch import kernel_for
+from ._dispatch import kernel_of
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -18,7 +16,7 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
     Returns:
         A contiguous tensor like `x`. Under autocast on CUDA it is fp32, as torch's is.
     """
-    out: Tensor = _kernel(x).layer_norm(x, weight, bias, eps)
+    out: Tensor = kernel_of("rowwise", "x", x).layer_norm(x, weight, bias, eps)
     return out
 
 
@@ -28,22 +26,16 @@ def softmax(x: Tensor) -> Tensor:
     Returns:
         A contiguous tensor like `x`. Under autocast on CUDA it is fp32, as torch's is.
     """
-    out: Tensor = _kernel(x).softmax(x)
+    out: Tensor = kernel_of("rowwise", "x", x).softmax(x)
     return out
 
 
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`, as a contiguous tensor. NaN stays NaN, as in torch."""
-    out: Tensor = _kernel(x).relu(x)
+    out: Tensor = kernel_of("rowwise", "x", x).relu(x)
     return out
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`torch.matmul`: on a plain product, torch's BLAS is already at the hardware's limit. No kernel is loaded."""
     return torch.matmul(a, b)
-
-
-def _kernel(x: Tensor) -> ModuleType:
-    if isinstance(x, Tensor):
-        return kernel_for("rowwise", x.device)
-    raise TypeError(f"expected x as a tensor, got {type(x).__name__}")

@@ -1,13 +1,12 @@
 """The ops of the `ssm` kernel. Each call goes to the build for its tensors' device."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._dispatch import kernel_for
+from ._dispatch import kernel_of
 
 
 class MimoState(NamedTuple):
@@ -88,7 +87,7 @@ def mimo_scan(
     Returns:
         y [B, T, H, P] in the dtype of x, or autocast's; with `return_state`, y and a `MimoState`.
     """
-    result = _kernel("x", x).mimo_scan(
+    result = kernel_of("ssm", "x", x).mimo_scan(
         x,
         b,
         c,
@@ -136,7 +135,7 @@ def mimo_step(
 
     Updates `state` in place, and returns y [B, H, P] in the dtype of x, or autocast's. It has no gradient.
     """
-    y: Tensor = _kernel("x", x).mimo_step(
+    y: Tensor = kernel_of("ssm", "x", x).mimo_step(
         x,
         b,
         c,
@@ -173,7 +172,7 @@ def lti_scan(
     Returns:
         y of the shape of `u`, in its dtype, or autocast's.
     """
-    out: Tensor | tuple[Tensor, Tensor] = _kernel("u", u).lti_scan(
+    out: Tensor | tuple[Tensor, Tensor] = kernel_of("ssm", "u", u).lti_scan(
         u, a, b, c, d, state=state, return_state=return_state
     )
     return out
@@ -191,7 +190,7 @@ def diagonal_scan(a: Tensor, drive: Tensor, *, state: Tensor | None = None, reve
     Returns:
         [B, T, N]: complex if any operand is, and in single precision at least, also under autocast.
     """
-    states: Tensor = _kernel("drive", drive).diagonal_scan(a, drive, state=state, reverse=reverse)
+    states: Tensor = kernel_of("ssm", "drive", drive).diagonal_scan(a, drive, state=state, reverse=reverse)
     return states
 
 
@@ -216,13 +215,7 @@ def causal_conv1d(
     Returns:
         y [B, C, T] with adjacent channels, in the dtype of x, or autocast's.
     """
-    y: Tensor = _kernel("x", x).causal_conv1d(
+    y: Tensor = kernel_of("ssm", "x", x).causal_conv1d(
         x, weight, bias, activation=activation, state=state, cu_seqlens=cu_seqlens
     )
     return y
-
-
-def _kernel(name: str, tensor: Tensor) -> ModuleType:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor, got {type(tensor).__name__}")
-    return kernel_for("ssm", tensor.device)
