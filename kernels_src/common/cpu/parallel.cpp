@@ -18,13 +18,19 @@ int threads_for(int64_t elements) {
 }
 
 void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t, int), const void* closure) {
-  std::atomic<int64_t> next{0};
+  const int64_t started = std::clamp<int64_t>(tasks, 1, threads);
+  std::atomic<int64_t> next{started};
   auto work = [&](int thread) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) run(closure, task, thread);
+    for (int64_t task = thread; task < tasks; task = next.fetch_add(1, std::memory_order_relaxed)) {
+      run(closure, task, thread);
+    }
   };
-  if (threads == 1 || tasks <= 1) return work(0);
-  const auto enter = [](int64_t thread, int64_t, void* shared) { (*static_cast<decltype(work)*>(shared))(thread); };
-  HK_CHECK(torch_parallel_for(0, std::min<int64_t>(threads, tasks), 1, enter, &work) == AOTI_TORCH_SUCCESS,
+  if (started == 1) return work(0);
+  // One of torch's threads may get several of ours, as it does within another parallel region.
+  const auto enter = [](int64_t first, int64_t last, void* shared) {
+    for (int64_t thread = first; thread < last; ++thread) (*static_cast<decltype(work)*>(shared))(thread);
+  };
+  HK_CHECK(torch_parallel_for(0, started, 1, enter, &work) == AOTI_TORCH_SUCCESS,
            "a CPU kernel's thread failed, probably for lack of memory; use a smaller batch or fewer threads");
 }
 

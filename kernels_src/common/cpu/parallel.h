@@ -11,8 +11,9 @@ int threads_for(int64_t elements);
 void run_tasks(int64_t tasks, int threads, void (*run)(const void* closure, int64_t task, int thread),
                const void* closure);
 
-// Calls body(task, thread) for each task in [0, tasks), with thread in [0, threads). A free thread takes the next
-// task, so long tasks should come first, and no result may depend on the thread.
+// Calls body(task, thread) for each task in [0, tasks), with thread in [0, threads). Thread i starts with task i, so an
+// even split finds its data in the cache where torch's own split left it. Then a free thread takes the next task, so
+// long tasks should come first, and no result may depend on the thread.
 template <class Body>
 void parallel_tasks(int64_t tasks, int threads, const Body& body) {
   const auto run = [](const void* closure, int64_t task, int thread) {
