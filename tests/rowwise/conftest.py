@@ -18,7 +18,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device(request, monkeypatch):
     """Small fp32 ReLUs on the CPU, which are left to torch otherwise, run natively too."""
-    monkeypatch.setattr(hub_kernels.get_kernel("rowwise", device=request.param).functional, "_LEAST_CPU_RELU", 0)
+    for least in ("_LEAST_CPU_RELU", "_LEAST_TRAINED_CPU_RELU"):
+        monkeypatch.setattr(hub_kernels.get_kernel("rowwise", device=request.param).functional, least, 0)
     return native_device("rowwise", request, REFERENCES)
 
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import hub_kernels
 from hub_kernels import ops
 
 from .cases import OPS, assert_matches, random_case
@@ -80,12 +79,25 @@ def test_a_build_that_is_only_the_reference(device, kernel, fallbacks, monkeypat
     assert fallbacks == []
 
 
-def test_small_fp32_relu_on_the_cpu_is_torchs():
-    hub_kernels.get_kernel("rowwise", device="cpu")
-    for count, dtype, stock in (
-        (2**23 - 1, torch.float32, True),
-        (2**23, torch.float32, False),
-        (9, torch.half, False),
-    ):
-        out = ops.relu(torch.ones(count, dtype=dtype, requires_grad=True))
-        assert out.grad_fn.name() == ("ReluBackward0" if stock else "ReluBackward")
+@pytest.mark.parametrize(
+    ("count", "dtype", "trained", "stock"),
+    [
+        (2**20 - 1, torch.float32, True, True),
+        (2**20, torch.float32, True, False),
+        (2**23 - 1, torch.float32, False, True),
+        (2**23, torch.float32, False, False),
+        (9, torch.half, False, False),
+    ],
+)
+def test_small_fp32_relu_on_the_cpu_is_torchs(count, dtype, trained, stock):
+    x = torch.ones(count, dtype=dtype, requires_grad=trained)
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        ops.relu(x)
+    assert any(event.name == "aten::relu" for event in profile.function_events) == stock
+
+
+@pytest.mark.cpu_only
+def test_a_mask_must_fit_its_gradient(device, kernel):
+    _, mask = kernel._ops.ops.relu_with_mask(torch.ones(512))
+    with pytest.raises(RuntimeError, match=r"mask of shape \[2, 64\], got \[1, 64\]"):
+        kernel._ops.ops.relu_backward_by_mask(torch.ones(513), mask)

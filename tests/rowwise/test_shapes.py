@@ -81,6 +81,18 @@ def test_no_elements(device, fallbacks, op, shape):
     assert fallbacks == []
 
 
+def test_relu_around_the_blocks_of_its_mask(device, dtype):
+    torch.set_num_threads(3)
+    for count in (511, 512, 513, 1024, 2**17 - 1, 2**17 + 1):
+        check(random_case("relu", device, dtype, count))
+
+
+@pytest.mark.cpu_only
+def test_relu_saves_one_bit_an_element(device, dtype):
+    out = ops.relu(torch.ones(8, 512, dtype=dtype, requires_grad=True))
+    assert [saved.nbytes for saved in out.grad_fn.saved_tensors] == [512]
+
+
 def test_scalars(device, dtype):
     x = torch.tensor(-2.0, device=device, dtype=dtype, requires_grad=True)
     results = [ops.softmax(x), ops.relu(x), ops.relu(-x)]

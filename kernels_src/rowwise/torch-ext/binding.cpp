@@ -3,6 +3,10 @@
 
 #include "row_call.h"
 
+#ifndef CUDA_KERNEL
+#include "cpu/relu.h"
+#endif
+
 namespace hk::rowwise::ops {
 namespace {
 
@@ -102,6 +106,23 @@ Tensor relu_backward(const Tensor& grad_out, const Tensor& out) {
   return grad_x;
 }
 
+#ifndef CUDA_KERNEL
+std::tuple<Tensor, Tensor> relu_with_mask(const Tensor& x) {
+  RowCall call(x);
+  Tensor out = call.empty_rows(), mask = call.base.empty({mask_blocks(call.rows), kMaskBlockBytes}, ScalarType::Byte);
+  rowwise::relu_with_mask(call.rows, call.base.dense(x), out.data_ptr(), mask.data_ptr());
+  return {out, mask};
+}
+
+Tensor relu_backward_by_mask(const Tensor& grad_out, const Tensor& mask) {
+  RowCall call(grad_out);
+  call.base.check(mask, "mask", {mask_blocks(call.rows), kMaskBlockBytes}, ScalarType::Byte);
+  Tensor grad_x = call.empty_rows();
+  rowwise::relu_backward_by_mask(call.rows, call.base.dense(grad_out), call.base.dense(mask), grad_x.data_ptr());
+  return grad_x;
+}
+#endif
+
 }  // namespace
 }  // namespace hk::rowwise::ops
 
@@ -117,6 +138,10 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("softmax_backward(Tensor grad_out, Tensor out) -> Tensor");
   library.def("relu(Tensor x) -> Tensor");
   library.def("relu_backward(Tensor grad_out, Tensor out) -> Tensor");
+#ifndef CUDA_KERNEL
+  library.def("relu_with_mask(Tensor x) -> (Tensor, Tensor)");
+  library.def("relu_backward_by_mask(Tensor grad_out, Tensor mask) -> Tensor");
+#endif
 }
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
@@ -129,4 +154,8 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("softmax_backward", TORCH_BOX(&ops::softmax_backward));
   library.impl("relu", TORCH_BOX(&ops::relu));
   library.impl("relu_backward", TORCH_BOX(&ops::relu_backward));
+#ifndef CUDA_KERNEL
+  library.impl("relu_with_mask", TORCH_BOX(&ops::relu_with_mask));
+  library.impl("relu_backward_by_mask", TORCH_BOX(&ops::relu_backward_by_mask));
+#endif
 }

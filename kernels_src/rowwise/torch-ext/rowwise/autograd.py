@@ -1,4 +1,4 @@
-"""The native ops as autograd nodes. They save what torch's own do.
+"""The native ops as autograd nodes. They save no more than torch's own do.
 
 A backward pass that is itself recorded, as with `create_graph=True`, runs in plain PyTorch.
 """
@@ -67,3 +67,22 @@ class Relu(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> Tensor:
         gradient = reference.relu_backward if _is_recorded("relu") else ops.relu_backward.default
         return gradient(grad_out, *ctx.saved_tensors)
+
+
+class MaskedRelu(torch.autograd.Function):
+    """For the CPU. It saves one bit an element instead of the result."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        out: Tensor
+        out, mask = ops.relu_with_mask.default(x)
+        ctx.save_for_backward(mask)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> Tensor:
+        gradient = ops.relu_backward_by_mask.default
+        if _is_recorded("relu"):
+            return reference.relu_backward(grad_out, gradient(torch.ones_like(grad_out), *ctx.saved_tensors))
+        grad_x: Tensor = gradient(grad_out, *ctx.saved_tensors)
+        return grad_x

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from . import native, reference
 from ._ops import ops
-from .autograd import LayerNorm, Relu, Softmax
+from .autograd import LayerNorm, MaskedRelu, Relu, Softmax
 
-# In fp32 on the CPU, torch's ReLU is as fast as a copy and cheaper to call. Ours gains from 32 MiB on, where malloc
-# maps new memory for each result and we ask for huge pages.
+# In fp32 on the CPU, torch's ReLU is as fast as a copy and about 10 us cheaper to call. Ours gains from 32 MiB on,
+# where malloc maps new memory for each result and we ask for huge pages. With a gradient it gains sooner, by its mask.
 _LEAST_CPU_RELU = 2**23
+_LEAST_TRAINED_CPU_RELU = 2**20
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -31,7 +32,7 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
         if wide != torch.float64 and torch.float64 in (weight.dtype, getattr(bias, "dtype", None)):
             raise TypeError(f"expected weight and bias of at most 32 bits for x in {x.dtype}, got float64; cast them")
         weight, bias = weight.to(wide), None if bias is None else bias.to(wide)
-        return _layer_norm(x if x.device.type == "cpu" else x.to(wide), weight, bias, eps).to(dtype)
+        return _layer_norm(x if x.is_cpu else x.to(wide), weight, bias, eps).to(dtype)
     return _layer_norm(x if x.dtype == dtype else x.to(dtype), weight, bias, eps)
 
 
@@ -56,12 +57,16 @@ def softmax(x: Tensor) -> Tensor:
 
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`. NaN stays NaN."""
+    # This comes first because a million elements leave the caches cold, and each check then costs 0.5% of the op.
+    if native.DEVICE_TYPE == "cpu" and isinstance(x, Tensor) and x.is_cpu and x.dtype is torch.float32:
+        least = _LEAST_TRAINED_CPU_RELU if x.requires_grad and torch.is_grad_enabled() else _LEAST_CPU_RELU
+        if x.layout is torch.strided and x.numel() < least:
+            return x.contiguous().relu()
     _check_tensor("x", x)
     if not native.takes("relu", x):
         return reference.relu(x)
-    if not x.is_cuda and x.dtype == torch.float32 and x.numel() < _LEAST_CPU_RELU:
-        return torch.relu(x.contiguous())
-    run = Relu.apply if x.requires_grad and torch.is_grad_enabled() else ops.relu.default
+    node = MaskedRelu if x.is_cpu else Relu
+    run = node.apply if x.requires_grad and torch.is_grad_enabled() else ops.relu.default
     return run(x)
 
 

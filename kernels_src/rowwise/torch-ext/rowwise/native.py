@@ -8,6 +8,7 @@ from ._ops import add_op_namespace_prefix, ops
 from .fallback import report_fallback
 
 MAX_WIDTH = 2**30  # kMaxWidth in rowwise.h
+MASK_BLOCK = 512  # kMaskBlock in cpu/relu.h
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 DEVICE_TYPE: str | None = None  # stays None in the build that is only the reference
@@ -20,7 +21,7 @@ def takes(op: str, x: Tensor) -> bool:
     """Whether the call can run natively. A native build that can't run it reports why, unless there is no work."""
     if DEVICE_TYPE is None:
         return False
-    if not (x.is_cuda if DEVICE_TYPE == "cuda" else x.device.type == "cpu"):
+    if not (x.is_cuda if DEVICE_TYPE == "cuda" else x.is_cpu):
         reason = f"this build is for {DEVICE_TYPE} tensors, got {x.device.type}; load the kernel for that device"
     elif x.dtype not in DTYPES:
         reason = f"the kernels take float32, bfloat16 and float16, got {x.dtype}; cast the input"
@@ -44,6 +45,11 @@ def _with_moments(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.numel() // x.shape[-1], 2, dtype=torch.float32)
 
 
+def _with_mask(x: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = (x.numel() + MASK_BLOCK - 1) // MASK_BLOCK
+    return x.new_empty(x.shape), x.new_empty(blocks, MASK_BLOCK // 8, dtype=torch.uint8)
+
+
 def _all_gradients(grad_out: Tensor, x: Tensor, moments: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(x.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape)
 
@@ -53,3 +59,6 @@ if DEVICE_TYPE is not None:
         torch.library.register_fake(add_op_namespace_prefix(_name), _like_first)
     torch.library.register_fake(add_op_namespace_prefix("layer_norm_with_moments"), _with_moments)
     torch.library.register_fake(add_op_namespace_prefix("layer_norm_backward"), _all_gradients)
+if DEVICE_TYPE == "cpu":
+    torch.library.register_fake(add_op_namespace_prefix("relu_with_mask"), _with_mask)
+    torch.library.register_fake(add_op_namespace_prefix("relu_backward_by_mask"), _like_first)
