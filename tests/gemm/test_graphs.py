@@ -47,6 +47,16 @@ def test_compile_with_changing_rows(device, function, run):
             assert_same_bits(run(classifier, traced), run(classifier, function))
 
 
+@pytest.mark.cpu_only
+def test_compile_with_one_tensor_twice(device):
+    def tied(x):
+        return ops.gemm(x, x, sigmoid=True).sum() + ops.linear_bce(x, x, torch.arange(len(x))[:, None])
+
+    x = torch.randn(8, 8, requires_grad=True)
+    got, expected = ([out, *torch.autograd.grad(out, x)] for out in (compiled(tied)(x), tied(x)))
+    torch.testing.assert_close(got, expected)
+
+
 @pytest.mark.slow
 @pytest.mark.gpu
 def test_inductor_updates_the_weight_in_place(device):

@@ -38,6 +38,8 @@ def linear_bce(
     natively = native.takes("linear_bce", x, weight)
     loss: Tensor
     if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in (x, weight, bias)):
+        if weight is x:
+            weight = weight.view_as(weight)  # Dynamo refuses a node that gets one tensor twice
         loss = _Loss.apply(x, weight, positives, bias, labels, reduction == "none", natively)
     else:
         loss = _forward(x, weight, positives, bias, labels, reduction == "none", natively)

@@ -41,6 +41,8 @@ def gemm(
         ops.product_into.default(a, b, out, alpha, beta, sigmoid)
         return out
     differentiable = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if differentiable and b is a:
+        b = b.view_as(b)  # Dynamo refuses a node that gets one tensor twice
     result: Tensor = (_Product.apply if differentiable else ops.product.default)(a, b, alpha, sigmoid, dtype != a.dtype)
     return result
 
