@@ -166,16 +166,16 @@ def children(folder: Path) -> list[Path]:
         return []
 
 
-def _hash_folder(folder: Path) -> str:
-    return content_hash(digest_files(folder))
-
-
 def is_sound(folder: Path) -> bool:
     try:
         read_entry(folder).verify()
     except (KernelError, OSError):
         return False
     return True
+
+
+def _hash_folder(folder: Path) -> str:
+    return content_hash(digest_files(folder))
 
 
 def _unwritable(error: OSError) -> KernelError:

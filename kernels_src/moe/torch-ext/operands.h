@@ -40,7 +40,8 @@ inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& b
   const bool readable = weights.transposed() ? weights.out_stride == 1 && whole_steps(weights.in_stride)
                                              : whole_steps(weights.out_stride);
   if (!readable || !whole_steps(weights.expert_stride) || !is_aligned(weights.data)) {
-    weights = {call.keep(call.dense_copy(weight)), sizes[0], sizes[1], sizes[2], sizes[1] * sizes[2], sizes[2], 1, nullptr};
+    weights = {
+        call.keep(call.dense_copy(weight)), sizes[0], sizes[1], sizes[2], sizes[1] * sizes[2], sizes[2], 1, nullptr};
   }
   if (bias) {
     call.check(*bias, "the bias", {sizes[0], sizes[1]}, dtype);
@@ -80,11 +81,13 @@ inline Routing routing_of(Call& call, const Tensor& offsets, const Tensor& row_s
 }
 
 inline Gate gate_of(int64_t activation, int64_t gating, double alpha, double limit, double up_offset, int64_t width) {
-  HK_CHECK(activation >= 0 && activation <= int(Activation::kClampedOutput), "unknown activation ", activation);
-  HK_CHECK(gating >= 0 && gating <= int(Gating::kInterleaved), "unknown gating ", gating);
+  HK_CHECK(activation >= 0 && activation <= int(Activation::kClampedOutput), "unknown activation ", activation,
+           "; expected one of the numbers in gates.py");
+  HK_CHECK(gating >= 0 && gating <= int(Gating::kInterleaved), "unknown gating ", gating,
+           "; expected one of the numbers in gates.py");
   const Gate gate{Activation(activation), Gating(gating), float(alpha), float(limit), float(up_offset)};
   if (gate.gating == Gating::kNone) {
-    HK_CHECK(gate.activation < Activation::kClampedInput, "a clamped activation needs a gate");
+    HK_CHECK(gate.activation < Activation::kClampedInput, "expected a gate with a clamped activation, got none");
   } else {
     HK_CHECK(width % 2 == 0, "expected an even width for gate and up, got ", width);
   }
