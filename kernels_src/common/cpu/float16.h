@@ -50,3 +50,9 @@ HK_INLINE void store(Float16* to, Floats value) {
 }
 
 #endif
+
+// Calls function(T{}) with the type that dtype names.
+template <class Function>
+HK_INLINE void with_type(Dtype dtype, const Function& function) {
+  dtype == Dtype::kFloat32 ? function(float{}) : dtype == Dtype::kBFloat16 ? function(BFloat16{}) : function(Float16{});
+}

@@ -12,6 +12,8 @@
 
 namespace hk::cpu {
 
+constexpr int64_t kCacheLineFloats = 16;
+
 inline void* element(void* data, Dtype dtype, int64_t index) {
   return static_cast<char*>(data) + index * size_of(dtype);
 }

@@ -3,7 +3,17 @@
 
 #include <cstdint>
 
+#include "common/arithmetic.h"
+
 namespace hk::cpu {
+
+// With this many, the last tasks leave the other threads idle only briefly.
+constexpr int64_t kTasksPerThread = 4;
+
+// The size, a multiple of `step`, that cuts `total` into the fewest parts of at most `limit`, all about equal.
+inline int64_t even_size(int64_t total, int64_t limit, int64_t step = 1) {
+  return round_up(ceil_div(total, ceil_div(total, limit)), step);
+}
 
 // How many threads are worth waking for work that touches this many elements.
 int threads_for(int64_t elements);

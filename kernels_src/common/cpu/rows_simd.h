@@ -1,10 +1,5 @@
 // The SIMD source of rows.h.
 
-template <class To, class From>
-void convert(To* to, const From* from, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
-}
-
 template <class From>
 void add(float* to, const From* from, int64_t count, float scale) {
   for (int64_t i = 0; i < count; i += kLanes) {

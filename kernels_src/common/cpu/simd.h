@@ -53,4 +53,5 @@ struct BFloat16 {
 
 // Arrays of vectors stay in registers only if their functions are inlined and their loops unrolled.
 #define HK_INLINE [[gnu::always_inline]] inline
+#define HK_LAMBDA __attribute__((always_inline))
 #define HK_UNROLL _Pragma("GCC unroll 32")

@@ -77,6 +77,12 @@ HK_INLINE void store(T* to, Floats value, int64_t count) {
   if (count > 0) std::memcpy(to, part, count * sizeof(T));
 }
 
+// A run of any length, from one type of element to another.
+template <class To, class From>
+void convert(To* to, const From* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+}
+
 // Lane i of the result is lane kSource(i) of a followed by b.
 template <int (*kSource)(int), int... kLane>
 HK_INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, kLane...>) {

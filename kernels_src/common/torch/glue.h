@@ -143,10 +143,12 @@ class Call final : public Context {
   Tensor allocate(torch::headeronly::IntHeaderOnlyArrayRef shape, ScalarType dtype) const {
     int32_t code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
     AtenTensorHandle handle;
-    const AOTITorchError status = aoti_torch_aten_new_empty(first_.get(), shape.data(), shape.size(), &code, nullptr, nullptr, 0, nullptr, &handle);
+    const AOTITorchError status = aoti_torch_aten_new_empty(first_.get(), shape.data(), shape.size(), &code, nullptr,
+                                                            nullptr, 0, nullptr, &handle);
     // The stable ABI drops the allocator's message. Batch-size finders look for the words used here.
-    HK_CHECK(status == AOTI_TORCH_SUCCESS, kOnCuda ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.",
-           " Tried to allocate ", shape_text(shape), " in ", toString(dtype), "; use a smaller batch");
+    HK_CHECK(status == AOTI_TORCH_SUCCESS,
+             kOnCuda ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.", " Tried to allocate ",
+             shape_text(shape), " in ", toString(dtype), "; use a smaller batch");
     return Tensor(handle);
   }
 

@@ -25,6 +25,4 @@ void finish(float* sums, const Line& line, const Epilogue& epilogue);
 void negative_terms(const float* dots, float bias, const float* scales, int64_t count, float* loss, void* grads,
                     Dtype dtype);
 
-constexpr int64_t kCacheLineFloats = 16;
-
 }  // namespace hk::gemm

@@ -5,8 +5,7 @@
 
 template <class T>
 void widen_as(float* to, const void* from, int64_t count) {
-  const T* const line = static_cast<const T*>(from);
-  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(line + i, count - i), count - i);
+  convert(to, static_cast<const T*>(from), count);
 }
 
 inline void add(float* to, const float* from, int64_t count) {

@@ -50,10 +50,9 @@ void finish_parts(const float* partial, int64_t parts, const Matrix& out, const 
 }  // namespace
 
 void product(Context& context, const Matrix& a, const Matrix& b, const Matrix& out, const Epilogue& epilogue) {
-  constexpr int64_t kTasksPerThread = 4;
   const int threads = threads_for_product(out.rows, out.cols, a.cols);
   const Cut depth = cut_depth(out.rows, out.cols, a.cols);
-  const Tiling tiling = tiling_of(out, threads == 1 ? 1 : ceil_div(kTasksPerThread * threads, depth.parts));
+  const Tiling tiling = tiling_of(out, threads == 1 ? 1 : ceil_div(cpu::kTasksPerThread * threads, depth.parts));
   float* const partial = depth.parts > 1 ? context.scratch<float>(depth.parts * out.rows * out.cols) : nullptr;
   // Streaming sums in another order, and a weight's update must not depend on the number of labels in its run.
   const bool streamed = a.rows <= cpu::kFewRows && a.row_major() && !epilogue.rounding.seed;

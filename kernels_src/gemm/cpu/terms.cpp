@@ -20,7 +20,7 @@ float bias_of(const Vector& bias, int64_t label) {
 float scale_of(const Terms& terms, int64_t row) { return terms.scale * (terms.row_scale ? terms.row_scale[row] : 1); }
 
 void finish_one(float sum, const Line& line, const Epilogue& epilogue) {
-  float sums[kCacheLineFloats] = {sum};
+  float sums[cpu::kCacheLineFloats] = {sum};
   finish(sums, line, epilogue);
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/cpu/matmul.h"
+#include "common/cpu/parallel.h"
 #include "gemm.h"
 
 namespace hk::gemm {
@@ -15,7 +16,7 @@ struct Cut {
   int64_t total, size, parts;
 
   Cut(int64_t total, int64_t limit, int64_t step = 1)
-      : total(total), size(round_up(ceil_div(total, ceil_div(total, limit)), step)), parts(ceil_div(total, size)) {}
+      : total(total), size(cpu::even_size(total, limit, step)), parts(ceil_div(total, size)) {}
 
   int64_t first(int64_t part) const { return part * size; }
   int64_t count(int64_t part) const { return std::min(size, total - part * size); }

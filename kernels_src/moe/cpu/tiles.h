@@ -13,7 +13,9 @@
 
 namespace hk::moe {
 
+using cpu::even_size;
 using cpu::Factor;
+using cpu::kTasksPerThread;
 using cpu::Tile;
 
 struct Span {
@@ -27,19 +29,11 @@ inline Span part_of(int64_t total, int64_t size, int64_t index) {
   return {index * size, std::min(size, total - index * size)};
 }
 
-// The size that cuts `total` into the fewest parts of at most `limit`, all about equal.
-inline int64_t even_size(int64_t total, int64_t limit, int64_t step = 1) {
-  return round_up(ceil_div(total, ceil_div(total, limit)), step);
-}
-
 inline Span rows_of(const Routing& routing, int64_t expert) {
   return {routing.offsets[expert], routing.offsets[expert + 1] - routing.offsets[expert]};
 }
 
 inline int64_t used_rows(const Routing& routing) { return routing.offsets[routing.experts]; }
-
-// With this many, the last tasks leave the other threads idle only briefly.
-constexpr int64_t kTasksPerThread = 4;
 
 // Into how many parts to cut the work on `rows` rows, so that each is at most one of `tasks` equal shares of the whole.
 inline int64_t parts_for_balance(const Routing& routing, int64_t rows, int64_t tasks) {

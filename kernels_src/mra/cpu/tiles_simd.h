@@ -2,12 +2,6 @@
 #include "common/cpu/float16.h"
 #include "common/cpu/vector_math.h"
 
-// Calls body with the block's data as a pointer to its type of element.
-#define HK_WITH_ELEMENTS(block, body, ...)                                                   \
-  (block.dtype == Dtype::kFloat32    ? body(static_cast<float*>(block.data), __VA_ARGS__)    \
-   : block.dtype == Dtype::kBFloat16 ? body(static_cast<BFloat16*>(block.data), __VA_ARGS__) \
-                                     : body(static_cast<Float16*>(block.data), __VA_ARGS__))
-
 // Rows are filled with zeros up to a whole vector.
 template <class T>
 void read_rows(const T* data, const Block& block, Rows& rows) {
@@ -60,7 +54,9 @@ void transpose_matrix(float* to, int64_t to_stride, const float* from, int64_t f
   }
 }
 
-void load_rows(Rows& to, const Block& from) { HK_WITH_ELEMENTS(from, read_rows, from, to); }
+void load_rows(Rows& to, const Block& from) {
+  with_type(from.dtype, [&]<class T>(T) { read_rows(static_cast<const T*>(from.data), from, to); });
+}
 
 void load_panel(Panel& to, const Block& from) {
   Rows rows;
@@ -71,10 +67,8 @@ void load_panel(Panel& to, const Block& from) {
 void store_panel(const Block& to, const Panel& from) {
   Rows rows;
   transpose_matrix(rows.at[0], Rows::kStride, from.at, kBlock, to.dim, kBlock);
-  HK_WITH_ELEMENTS(to, write_rows, to, rows);
+  with_type(to.dtype, [&]<class T>(T) { write_rows(static_cast<T*>(to.data), to, rows); });
 }
-
-#undef HK_WITH_ELEMENTS
 
 // kRows rows of the product from `row` on, two vectors of each at a time.
 template <int kRows, bool kAdd>

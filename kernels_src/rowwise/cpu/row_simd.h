@@ -1,16 +1,7 @@
 // Loops over a row, for SIMD sources, which include this.
 
-#include "common/cpu/vector_math.h"
-
 #include "common/cpu/float16.h"
-
-#define HK_LAMBDA __attribute__((always_inline))
-
-// Calls function(T{}) with the type that dtype names.
-template <class Function>
-HK_INLINE void with_type(Dtype dtype, Function function) {
-  dtype == Dtype::kFloat32 ? function(float{}) : dtype == Dtype::kBFloat16 ? function(BFloat16{}) : function(Float16{});
-}
+#include "common/cpu/vector_math.h"
 
 // A vector that lies within its row.
 struct Whole {

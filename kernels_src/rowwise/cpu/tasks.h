@@ -31,6 +31,6 @@ void for_each_span(const Rows& rows, void* result, int64_t tasks, int threads, c
 }
 
 // Floats for a row, in whole cache lines, so that any vector that starts in the row fits.
-inline int64_t padded(int64_t width) { return round_up(width, 16); }
+inline int64_t padded(int64_t width) { return round_up(width, cpu::kCacheLineFloats); }
 
 }  // namespace hk::rowwise

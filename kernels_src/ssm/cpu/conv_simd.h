@@ -14,14 +14,6 @@ HK_INLINE void for_each_vector(int count, const Body& body) {
   if (channel < count) body(channel, count - channel);
 }
 
-#define HK_INLINE_LAMBDA __attribute__((always_inline))
-
-// Calls function(T{}) with the type that dtype names.
-template <class Function>
-HK_INLINE void with_type(Dtype dtype, const Function& function) {
-  dtype == Dtype::kFloat32 ? function(float{}) : dtype == Dtype::kBFloat16 ? function(BFloat16{}) : function(Float16{});
-}
-
 // The compiler turns the loop into shuffles if it knows the steps, and filters and states mostly have kTaps columns.
 template <class T>
 HK_INLINE void copy_strided(T* __restrict to, int64_t to_step, const T* __restrict from, int64_t from_step, int count) {
@@ -124,7 +116,7 @@ HK_INLINE Window<T> window_at(const Conv& conv, const Tile& tile, const Span& sp
 
 template <class T, class Result>
 HK_INLINE void filter_row(Result* y, const Filter& filter, const Window<T> window, int count, bool silu) {
-  for_each_vector(count, [&](int c, int lanes) HK_INLINE_LAMBDA {
+  for_each_vector(count, [&](int c, int lanes) HK_LAMBDA {
     Floats values[kTaps];
     window.read(values, c, lanes);
     const Floats sum = filter.apply(values, c);
@@ -196,7 +188,7 @@ void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y
 template <class T>
 HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, int64_t stride, const Filter& filter,
                                   const Window<T> window, int count, bool silu) {
-  for_each_vector(count, [&](int c, int lanes) HK_INLINE_LAMBDA {
+  for_each_vector(count, [&](int c, int lanes) HK_LAMBDA {
     Floats values[kTaps], value = load(grad_y + c, lanes);
     window.read(values, c, lanes);
     if (silu) {
@@ -233,7 +225,7 @@ void backward_tile(const Conv& conv, const View& grad_y, const Tile& tile, void*
           later.rows[k] = k >= conv.first_tap() && t - k < span.end ? grads[(t - k) % kTaps].values : kZeros<float>;
         }
         T* out = dense_row<T>(grad_x, conv, tile, t - kHistory);
-        for_each_vector(count, [&](int c, int lanes) HK_INLINE_LAMBDA {
+        for_each_vector(count, [&](int c, int lanes) HK_LAMBDA {
           Floats total{};
           HK_UNROLL
           for (int k = 0; k < kTaps; ++k) total = fma(filter.taps[k][c], load(later.rows[k] + c), total);

@@ -40,19 +40,11 @@ struct RowLanes {
 
   // chunks[channel] = a chunk of the signal from step `first` on, and zero where a row has ended.
   void read(Chunk* chunks, const LtiSignal& signal, int first) const {
-    switch (sweep.dtype) {
-      case Dtype::kBFloat16: return read_as<BFloat16>(chunks, signal, first);
-      case Dtype::kFloat16: return read_as<Float16>(chunks, signal, first);
-      default: return read_as<float>(chunks, signal, first);
-    }
+    with_type(sweep.dtype, [&]<class T>(T) { read_as<T>(chunks, signal, first); });
   }
 
   void write(void* out, const Chunk* chunks, int first) const {
-    switch (sweep.dtype) {
-      case Dtype::kBFloat16: return write_as(static_cast<BFloat16*>(out), chunks, first);
-      case Dtype::kFloat16: return write_as(static_cast<Float16*>(out), chunks, first);
-      default: return write_as(static_cast<float*>(out), chunks, first);
-    }
+    with_type(sweep.dtype, [&]<class T>(T) { write_as(static_cast<T*>(out), chunks, first); });
   }
 
  private:

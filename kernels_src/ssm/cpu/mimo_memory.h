@@ -8,11 +8,12 @@
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/simd.h"
+#include "flush_to_zero.h"
 #include "mimo.h"
 
 namespace hk::ssm::mimo_cpu {
 
-constexpr int64_t kLine = 16;  // floats in a cache line
+constexpr int64_t kLine = cpu::kCacheLineFloats;
 
 inline int64_t padded(int64_t count) { return round_up(count, 2 * kLine); }
 
@@ -121,18 +122,6 @@ struct Block {
 struct Place {
   int64_t batch, head;
   int64_t begin, count;  // tokens
-};
-
-// A fading state or gradient would end up among the subnormal numbers, where arithmetic is many times slower.
-class FlushToZero {
-#ifdef __x86_64__
- public:
-  FlushToZero() { _mm_setcsr(usual_ | _MM_FLUSH_ZERO_ON); }
-  ~FlushToZero() { _mm_setcsr(usual_); }
-
- private:
-  unsigned usual_ = _mm_getcsr();
-#endif
 };
 
 }  // namespace hk::ssm::mimo_cpu

@@ -34,12 +34,9 @@ void read_elements(float* to, const T* from, int64_t step, int64_t count) {
 [[gnu::noinline]] inline void read_row(float* to, const Source& from, int64_t count, float absent = 0) {
   if (!from.data) {
     std::fill(std::fill_n(to, count, absent), to + padded(count), 0.f);
-  } else if (from.dtype == Dtype::kFloat32) {
-    read_elements(to, static_cast<const float*>(from.data) + from.offset, from.step, count);
-  } else if (from.dtype == Dtype::kBFloat16) {
-    read_elements(to, static_cast<const BFloat16*>(from.data) + from.offset, from.step, count);
   } else {
-    read_elements(to, static_cast<const Float16*>(from.data) + from.offset, from.step, count);
+    with_type(from.dtype,
+              [&]<class T>(T) { read_elements(to, static_cast<const T*>(from.data) + from.offset, from.step, count); });
   }
 }
 
@@ -49,19 +46,8 @@ inline float read_one(const Source& from) {
   return row[0];
 }
 
-template <class T>
-void write_elements(T* to, const float* from, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i), count - i);
-}
-
 [[gnu::noinline]] inline void write_row(void* to, Dtype dtype, int64_t offset, const float* from, int64_t count) {
-  if (dtype == Dtype::kFloat32) {
-    write_elements(static_cast<float*>(to) + offset, from, count);
-  } else if (dtype == Dtype::kBFloat16) {
-    write_elements(static_cast<BFloat16*>(to) + offset, from, count);
-  } else {
-    write_elements(static_cast<Float16*>(to) + offset, from, count);
-  }
+  with_type(dtype, [&]<class T>(T) { convert(static_cast<T*>(to) + offset, from, count); });
 }
 
 // From here on, lengths are whole vectors.

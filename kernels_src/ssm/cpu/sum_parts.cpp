@@ -26,11 +26,10 @@ void sum_group(const Parts& parts, int64_t group, void* out) {
 }  // namespace
 
 void sum_parts(Context&, const Parts& parts, void* out, Dtype dtype) {
-  const auto sum = dtype == Dtype::kFloat32    ? sum_group<float>
-                   : dtype == Dtype::kBFloat16 ? sum_group<BFloat16>
-                                               : sum_group<Float16>;
   const int threads = hk::cpu::threads_for(parts.count * parts.groups * parts.width);
-  hk::cpu::parallel_tasks(parts.groups, threads, [&](int64_t group, int) { sum(parts, group, out); });
+  hk::cpu::parallel_tasks(parts.groups, threads, [&](int64_t group, int) {
+    with_type(dtype, [&]<class T>(T) { sum_group<T>(parts, group, out); });
+  });
 }
 
 }  // namespace hk::ssm

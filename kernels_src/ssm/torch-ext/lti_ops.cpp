@@ -59,7 +59,8 @@ DiagonalScan diagonal_inputs(Call& call, const Tensor& a, const Tensor& drive, c
 
   const auto strides = drive.strides();
   const bool adjacent = (width == 1 || strides[2] == parts) && (parts == 1 || strides[3] == 1);
-  if (adjacent && strides[0] % parts == 0 && strides[1] % parts == 0 && is_aligned(drive.data_ptr(), parts * sizeof(float))) {
+  if (adjacent && strides[0] % parts == 0 && strides[1] % parts == 0 &&
+      is_aligned(drive.data_ptr(), parts * sizeof(float))) {
     scan.drive = data_of<float>(drive), scan.batch_stride = strides[0] / parts, scan.step_stride = strides[1] / parts;
   } else {
     scan.drive = dense_floats(call, drive, "drive", {batch, steps, width, parts}, parts);
