@@ -157,3 +157,13 @@ def test_same_bits_on_every_run_and_any_number_of_threads(device, dtype):
     for threads in (2, 3) if device == "cpu" else [1] * 20:
         torch.set_num_threads(threads)
         assert_same_bits(run(), expected)
+
+
+def test_a_wrong_result_is_noticed(device, dtype):
+    classifier = random_classifier(device, dtype)
+    for name, result in classifier.results().items():
+        with pytest.raises(AssertionError, match=f"^{name} is off"):
+            classifier.assert_right({name: torch.zeros_like(result)})
+    for name in ("weight", "bias"):  # a step that updates nothing
+        with pytest.raises(AssertionError, match=f"^{name} is off"):
+            classifier.assert_right_step({name: getattr(classifier, name)}, lr=0.25)

@@ -31,3 +31,16 @@ classifier.assert_right_step(results, lr=0.25)
 print(*results)
 """
     assert run_python("-c", script).split() == ["loss", "x", "weight", "bias"]
+
+
+@pytest.mark.cpu_only
+def test_first_call_is_compiled(device):
+    script = """
+import torch, hub_kernels
+from tests.gemm.cases import random_classifier
+
+classifier = random_classifier("cpu", torch.bfloat16)
+classifier.assert_right(classifier.results(torch.compile(hub_kernels.ops.linear_bce, fullgraph=True, backend="eager")))
+print(*(record.name for record in hub_kernels.loaded()))
+"""
+    assert run_python("-c", script) == "gemm\n"

@@ -137,3 +137,14 @@ def test_only_a_large_plain_product_goes_to_cublas(device, dtype):
         out = ops.gemm(a, right, alpha=alpha)
         assert out.grad_fn.name() == node
         assert torch.equal(out, (alpha * a.double() @ right.double()).to(dtype))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 700, 300), (70, 40, 9001), (300, 600, 64)])
+def test_same_bits_on_every_run_and_any_number_of_threads(device, dtype, m, n, k):
+    """The shapes have few rows, sums that are split, and many tiles."""
+    torch.manual_seed(0)
+    a, b = torch.randn(m, k).to(device, dtype), torch.randn(k, n).to(device, dtype)
+    expected = ops.gemm(a, b, out_dtype=torch.float32)
+    for threads in (2, 3) if device == "cpu" else [1] * 20:
+        torch.set_num_threads(threads)
+        assert torch.equal(ops.gemm(a, b, out_dtype=torch.float32), expected)

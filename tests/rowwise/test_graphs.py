@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 import hub_kernels
 from hub_kernels import ops
 
-from ..harness import assert_same_bits, captured, on_side_stream
-from .cases import OPS, PLAIN, assert_close, random_case
+from ..harness import assert_same_bits, captured, on_side_stream, run_python
+from .cases import OPS, PLAIN, assert_close, assert_matches, random_case
 
 
 def chain(x, weight, bias):
@@ -60,6 +60,8 @@ def test_fakes_match_the_ops(device, kernel):
         **dict.fromkeys(("softmax", "relu"), (x,)),
         **dict.fromkeys(("softmax_backward", "relu_backward"), (x, x)),
     }
+    if device == "cpu":
+        calls |= {"relu_with_mask": (x,), "relu_backward_by_mask": (x, native.relu_with_mask(x)[1])}
     for name, arguments in calls.items():
         report = torch.library.opcheck(getattr(native, name).default, arguments, test_utils="test_faketensor")
         assert report == {"test_faketensor": "SUCCESS"}, name
@@ -135,3 +137,34 @@ def test_side_stream(device):
     case = random_case("layer_norm", device, torch.bfloat16, 300, 768)
     expected = case.results(chain)
     assert_same_bits(on_side_stream(lambda: case.results(chain), case.inputs["x"]), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("op", OPS)
+def test_tensors_on_another_gpu(device, op):
+    case = random_case(op, "cuda:1", torch.bfloat16, 300, 768)
+    assert_matches(case, case.results())
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_first_call_is_compiled(device):
+    script = """
+import torch, hub_kernels
+from tests.rowwise.cases import assert_matches, random_case
+case = random_case("relu", "cpu", torch.bfloat16, 5, 37)
+assert_matches(case, case.results(torch.compile(hub_kernels.ops.relu, fullgraph=True, backend="eager")))
+print(*(record.name for record in hub_kernels.loaded()))
+"""
+    assert run_python("-c", script) == "rowwise\n"
+
+
+def test_compile_a_relu_that_is_left_to_torch():
+    torch.compiler.reset()
+    function = torch.compile(ops.relu, fullgraph=True, backend="aot_eager")
+    for length in (20, 30, 40):
+        case = random_case("relu", "cpu", torch.float32, length, 8)
+        with torch.compiler.set_stance("fail_on_recompile" if length == 40 else "default"):
+            assert_matches(case, case.results(function))

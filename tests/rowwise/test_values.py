@@ -53,12 +53,14 @@ def test_an_infinite_gradient_stays_in_its_row_and_column(device, dtype, op):
             assert (~results[name].isfinite()).nonzero().tolist() == [[2]]
 
 
-def test_relu_of_every_kind_of_value(device, dtype):
+def test_relu_of_every_kind_of_value(device, dtype, kernel):
     bits = torch.arange(-(2**15), 2**15, device=device).short()
     x = bits.view(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype).requires_grad_()
     grad_out = torch.tensor([1.5, math.nan, math.inf], device=device, dtype=dtype).repeat(2**15)[: len(x)]
     got, expected = ([out, *torch.autograd.grad(out, x, grad_out)] for out in (ops.relu(x), torch.relu(x)))
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    bare = [ops.relu(x.detach()), kernel._ops.ops.relu_backward(grad_out, got[0].detach())]
+    torch.testing.assert_close(bare, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_softmax_with_masks_and_huge_logits(device, dtype):
@@ -98,3 +100,12 @@ def test_eps(device, dtype):
     x = (random_case("relu", device, torch.float32, 3, 40).inputs["x"] / 300).to(dtype)
     for eps in (0, 1e-12, 1e-5, 0.5):
         assert_close(ops.layer_norm(x, eps=eps), PLAIN["layer_norm"](x.double(), eps=eps), floor=1)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_wrong_result_is_noticed(device, op):
+    case = random_case(op, device, torch.bfloat16, 7, 203)
+    results = case.results()
+    for name, result in results.items():
+        with pytest.raises(AssertionError, match=f"^{name} of"):
+            assert_matches(case, results | {name: torch.zeros_like(result)})

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -144,6 +145,12 @@ def assert_matches(case, results, tolerance=None):
         assert got.dtype == like[name].dtype, name
         in_tf32 = rounds_states and got.dtype == torch.float32 and name not in ("last", "grad state")
         assert_close(got, expected[name], tolerance or (TF32_TOLERANCE if in_tf32 else TOLERANCE[got.dtype]), name)
+
+
+def assert_zeros_are_noticed(case):
+    for name, result in case.results().items():
+        with pytest.raises(AssertionError, match=f"^{name}: error"):
+            assert_matches(case, {name: torch.zeros_like(result)})
 
 
 def check(case, tolerance=None):

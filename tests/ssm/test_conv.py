@@ -12,7 +12,7 @@ from hub_kernels import ops
 
 from ..harness import among_nans, assert_same_bits
 from .conv_cases import DTYPES, conv_case  # noqa: F401 (conftest.py reads the first)
-from .lti_cases import TOLERANCE, assert_close, assert_matches, check
+from .lti_cases import TOLERANCE, assert_close, assert_matches, assert_zeros_are_noticed, check
 
 
 def test_equals_a_padded_conv1d(device):
@@ -37,6 +37,12 @@ def test_shapes(device, dtype, batch, channels, length, width):
 def test_enough_work_for_longer_tiles(device, length):
     bounds = [[0, 61, 62, 120, 699, length]] * 2 + [[0, 58, 115, 300, 300, 650]] * 2
     check(conv_case(device, torch.bfloat16, 4, 6144, length, bounds=bounds))
+
+
+def test_empty_sequences_and_unused_positions(device, dtype):
+    results = check(conv_case(device, dtype, 1, length=70, bounds=[[0, 0, 40, 64, 64]]))
+    assert not results["y"][..., 64:].any()
+    assert not results["grad x"][..., 64:].any()
 
 
 def test_packed_sequences(device, dtype):
@@ -168,6 +174,17 @@ def test_any_boundaries_stay_within_the_row(device, kernel):
     y = native.causal_conv1d_update(x.mT, weight, bias, bounds, True, state)
     for result in (y, state, *native.causal_conv1d_backward(x.mT, weight, bias, bounds, True, x.mT)):
         assert result.isfinite().all()
+
+
+def test_same_bits_20_times(device):
+    case = conv_case(device, torch.bfloat16, 3, 600, 300)
+    first = case.results()
+    for _ in range(19):
+        assert_same_bits(case.results(), first)
+
+
+def test_a_wrong_result_is_noticed(device):
+    assert_zeros_are_noticed(conv_case(device, torch.bfloat16, slots=4))
 
 
 @pytest.mark.cpu_only

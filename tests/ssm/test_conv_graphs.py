@@ -79,6 +79,14 @@ def test_side_stream_without_a_wait_for_the_host(device):
         assert_same_bits(function(), on_side_stream(function, case.inputs["weight"]))
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_gpu(device):
+    case = conv_case("cuda:1", torch.bfloat16, slots=4)
+    assert_matches(case, case.results() | case())
+    assert torch.cuda.current_device() == 0
+
+
 def test_strides_past_32_bits(device):
     """On the CPU, the pages between the tokens are never touched."""
     wide = torch.empty(2**31 + 2**13, dtype=torch.bfloat16, device=device)

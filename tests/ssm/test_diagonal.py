@@ -6,7 +6,7 @@ import torch
 from hub_kernels import ops
 
 from ..harness import among_nans, assert_same_bits
-from .lti_cases import Recurrence, assert_close, assert_matches, check, diagonal_case, golden
+from .lti_cases import Recurrence, assert_close, assert_matches, assert_zeros_are_noticed, check, diagonal_case, golden
 
 REAL, COMPLEX = torch.float32, torch.complex64
 each_kind = pytest.mark.parametrize("kind", [REAL, COMPLEX], ids=["real", "complex"])
@@ -100,6 +100,18 @@ def test_same_bits_on_any_threads_which_keep_their_subnormals(device):
     torch.set_num_threads(3)
     assert_same_bits(case.results(), first)
     assert (torch.full((1 << 20,), 1e-30) * 1e-10).view(torch.int32).all()
+
+
+@each_kind
+def test_same_bits_20_times(device, kind):
+    case = diagonal_case(device, kind, batch=2, steps=4500)
+    first = case.results()
+    for _ in range(19):
+        assert_same_bits(case.results(), first)
+
+
+def test_a_wrong_result_is_noticed(device):
+    assert_zeros_are_noticed(diagonal_case(device, COMPLEX))
 
 
 def test_empty_operands_and_double_precision(device, fallbacks):

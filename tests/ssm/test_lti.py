@@ -8,7 +8,7 @@ import torch
 from hub_kernels import ops
 
 from ..harness import among_nans, assert_same_bits
-from .lti_cases import TOLERANCE, assert_close, assert_matches, check, golden, lti_case
+from .lti_cases import TOLERANCE, assert_close, assert_matches, assert_zeros_are_noticed, check, golden, lti_case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = dict.fromkeys(("cpu", "cuda"), (FP32, BF16, FP16))
@@ -126,6 +126,10 @@ def test_same_bits_on_every_run_and_any_threads(device):
     for run in range(20):
         torch.set_num_threads(1 + run % 3)
         assert_same_bits(case.results(), first)
+
+
+def test_a_wrong_result_is_noticed(device):
+    assert_zeros_are_noticed(lti_case(device, BF16))
 
 
 def test_empty_operands(device, fallbacks):
