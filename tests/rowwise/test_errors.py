@@ -82,8 +82,8 @@ def test_a_build_that_is_only_the_reference(device, kernel, fallbacks, monkeypat
 @pytest.mark.parametrize(
     ("count", "dtype", "trained", "stock"),
     [
-        (2**20 - 1, torch.float32, True, True),
-        (2**20, torch.float32, True, False),
+        (2**21 - 1, torch.float32, True, True),
+        (2**21, torch.float32, True, False),
         (2**23 - 1, torch.float32, False, True),
         (2**23, torch.float32, False, False),
         (9, torch.half, False, False),

@@ -19,7 +19,7 @@ struct Operands {
 template <Pass kPass>
 void select(const Rows& rows, const Operands& operands) {
   const int64_t count = rows.count * rows.width, blocks = mask_blocks(rows), bytes = count * size_of(rows.dtype);
-  // The advice takes 7 us on an EPYC, which is most of our lead in fp32 at sizes whose pages malloc mostly recycles.
+  // The advice takes 7 us on an EPYC, which fp32 can't spare at the sizes whose pages malloc mostly recycles.
   if (rows.dtype != Dtype::kFloat32 || bytes >= 16 << 20) cpu::prefer_huge_pages(operands.result, bytes);
   const int threads = cpu::threads_for(count);
   cpu::parallel_tasks(threads, threads, [&](int64_t task, int) {

@@ -10,7 +10,7 @@ from .autograd import LayerNorm, MaskedRelu, Relu, Softmax
 # In fp32 on the CPU, torch's ReLU is as fast as a copy and about 10 us cheaper to call. Ours gains from 32 MiB on,
 # where malloc maps new memory for each result and we ask for huge pages. With a gradient it gains sooner, by its mask.
 _LEAST_CPU_RELU = 2**23
-_LEAST_TRAINED_CPU_RELU = 2**20
+_LEAST_TRAINED_CPU_RELU = 2**21  # on an EPYC it has 1.06 times torch's speed here, and 0.94 at half the size
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
