@@ -53,6 +53,13 @@ void find_terms(Context& context, const Classifier& classifier, int64_t first, i
   if (ids.most > 0) positives(context, logits, ids, terms);
 }
 
+// A result with null data is skipped. grad_x comes first, since a step overwrites the weights next.
+void multiply(Context& context, const GradProducts& p) {
+  if (p.grad_x.data && p.out.data && in_one_pass(context, p)) return;
+  if (p.grad_x.data) product(context, p.grads.transposed(), p.weight, p.grad_x, p.x_epilogue);
+  if (p.out.data) product(context, p.grads, p.x, p.out, p.epilogue);
+}
+
 // out.x = x_factor * grad_x; out.weight = factor * grad_weight + weight_keep * out.weight; and the bias likewise.
 struct Sweep {
   float* loss;
@@ -78,16 +85,14 @@ void run(Context& context, const Classifier& classifier, const Sweep& sweep) {
     const Matrix grads{memory, count, x.rows, stride, 1, x.dtype};
     find_terms(reused, classifier, first, count, {sweep.loss, grads, lift, sweep.row_scale});
 
-    // This comes first, since a step overwrites the weights next.
-    if (out.x.data) {
-      const Epilogue accumulate{lowered(sweep.x_factor), {first == 0 ? 0.f : 1.f}};
-      product(reused, grads.transposed(), weight.row_range(first, count), out.x, accumulate);
-    }
     const Rounding rounding{sweep.seed, classifier.positives.first_label + first};
-    if (out.weight.data) {
-      product(reused, grads, x, out.weight.row_range(first, count),
-              {lowered(sweep.factor), sweep.weight_keep, false, rounding});
-    }
+    multiply(reused, {.grads = grads,
+                      .x = x,
+                      .weight = weight.row_range(first, count),
+                      .grad_x = out.x,
+                      .out = out.weight.data ? out.weight.row_range(first, count) : out.weight,
+                      .x_epilogue = {lowered(sweep.x_factor), {first == 0 ? 0.f : 1.f}},
+                      .epilogue = {lowered(sweep.factor), sweep.weight_keep, false, rounding}});
     if (out.bias.data) {
       sum_rows(reused, grads, from(out.bias, first), {lowered(sweep.factor), sweep.bias_keep, false, rounding});
     }

@@ -66,6 +66,22 @@ struct Epilogue {
 // the dtype of the factors. Memory between the lines of a matrix may hold NaN, and is never written.
 void product(Context& context, const Matrix& a, const Matrix& b, const Matrix& out, const Epilogue& epilogue);
 
+// The two products that follow a run's grads, which are those of Terms below:
+//   grad_x = x_epilogue(grads.T @ weight), and then out = epilogue(grads @ x).
+// All are row-major. Unlike any other output, `out` may be the weight itself, and it is read only then.
+struct GradProducts {
+  Matrix grads, x, weight;
+  Matrix grad_x, out;
+  Epilogue x_epilogue, epilogue;
+};
+
+// Makes both in one pass over the grads and the weight, or returns false if it can't.
+#ifdef CUDA_KERNEL
+bool in_one_pass(Context& context, const GradProducts& products);
+#else
+inline bool in_one_pass(Context&, const GradProducts&) { return false; }
+#endif
+
 // A run of adjacent labels, with logit[label][row] = dot(weight[label], x[row]) + bias[label].
 struct Logits {
   Matrix x;       // [rows, width], row-major

@@ -74,6 +74,10 @@ struct Tiling {
   int rows, cols, at_once;
 };
 
+// out = epilogue(the sum of `splits` dense parts), for factors of that dtype.
+void add_splits(const Launcher& launch, const float* parts, int splits, Dtype dtype, const Matrix& out,
+                const Epilogue& epilogue);
+
 namespace sm80 {
 Tiling tiling(const Launcher& launch);
 void product(const Launcher& launch, const Product& product);
@@ -84,6 +88,7 @@ namespace sm90 {
 Tiling tiling(const Launcher& launch, int64_t cols);
 void product(const Launcher& launch, const Product& product);
 void negatives(const Launcher& launch, const Negatives& negatives, Dtype dtype);
+bool in_one_pass(const Launcher& launch, const GradProducts& products);
 }  // namespace sm90
 
 inline bool suits_sm90(const Launcher& launch, const Factor& a, const Factor& b) {

@@ -8,6 +8,19 @@ namespace hk::gemm {
 
 __device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
 
+// exp(-|x|)
+__device__ __forceinline__ float tail_of(float x) { return fast_exp2(-kLog2E * fabsf(x)); }
+
+// Four sigmoids with one reciprocal, since special functions are what bounds an epilogue. A NaN spoils only its own.
+__device__ __forceinline__ void sigmoids(float& a, float& b, float& c, float& d) {
+  const auto below = [](float x) { return 1 + fminf(tail_of(x), 1); };
+  const auto above = [](float x, float inverse) { return x > 0 ? inverse : tail_of(x) * inverse; };
+  const float left = below(a) * below(b), right = below(c) * below(d), inverse = fast_reciprocal(left * right);
+  const float of_a = inverse * right * below(b), of_b = inverse * right * below(a);
+  const float of_c = inverse * left * below(d), of_d = inverse * left * below(c);
+  a = above(a, of_a), b = above(b, of_b), c = above(c, of_c), d = above(d, of_d);
+}
+
 // softplus(x) = max(x, 0) + log(1 + exp(-|x|)). Multiplying the logarithms' arguments leaves one logarithm for all.
 class SoftplusSum {
  public:
@@ -15,7 +28,7 @@ class SoftplusSum {
 
   // Returns sigmoid(x), which costs nothing unless it is used.
   __device__ __forceinline__ float add(float x) {
-    const float tail = fast_exp2(-kLog2E * fabsf(x));
+    const float tail = tail_of(x);
     linear_ += fmaxf(x, 0);
     product_less_one_ = fmaf(product_less_one_, tail, product_less_one_ + tail);
     return (x > 0 ? 1 : tail) * fast_reciprocal(1 + tail);

@@ -11,7 +11,7 @@ constexpr int kLeastStepsPerSplit = 8;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    add_splits(const float* parts, int splits, const Matrix out, const Epilogue epilogue) {
+    add_parts(const float* parts, int splits, const Matrix out, const Epilogue epilogue) {
   follow_previous_kernel();
   const unsigned size = out.rows * out.cols, index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= size) return;
@@ -35,13 +35,26 @@ void run(const Launcher& launch, Product product, const Tiling& tiling, Launch l
   product.out = {parts, product.splits * out.rows, out.cols, out.cols, 1, Dtype::kFloat32};
   product.epilogue = {};
   launch_product(launch, product);
-  with_half_type(product.dtype, [&](auto type) {
-    launch(add_splits<decltype(type)>, {ceil_div(out.rows * out.cols, kThreads), kThreads}, parts, product.splits, out,
+  add_splits(launch, parts, product.splits, product.dtype, out, epilogue);
+}
+
+}  // namespace
+
+void add_splits(const Launcher& launch, const float* parts, int splits, Dtype dtype, const Matrix& out,
+                const Epilogue& epilogue) {
+  with_half_type(dtype, [&](auto type) {
+    launch(add_parts<decltype(type)>, {ceil_div(out.rows * out.cols, kThreads), kThreads}, parts, splits, out,
            epilogue);
   });
 }
 
-}  // namespace
+bool in_one_pass([[maybe_unused]] Context& context, [[maybe_unused]] const GradProducts& products) {
+#ifdef HK_TIER_SM90A
+  const Launcher launch(context);
+  if (launch.sm90a) return sm90::in_one_pass(launch, products);
+#endif
+  return false;
+}
 
 void product(Context& context, const Matrix& a, const Matrix& b, const Matrix& out, const Epilogue& epilogue) {
   const Launcher launch(context);

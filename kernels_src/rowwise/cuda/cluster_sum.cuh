@@ -25,7 +25,7 @@ class ClusterSum {
     if (threadIdx.x == 0) {
       arrived_[0].init(1);
       arrived_[1].init(1);
-      publish_barriers();
+      sm90::publish_barriers();
     }
     sm90::cluster_sync();
   }

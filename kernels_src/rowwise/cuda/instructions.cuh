@@ -5,6 +5,13 @@
 
 namespace hk::rowwise {
 
+// For a row. It has no hint, since those that spare L1 also lower the line's rank in L2, and cost 3% of the bandwidth.
+__device__ __forceinline__ uint4 load_streamed(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+  return v;
+}
+
 // For a weight or bias, which L1 should keep while rows stream past.
 __device__ __forceinline__ uint4 load_reused(const void* address) {
   uint4 v;
@@ -28,11 +35,6 @@ __device__ __forceinline__ void copy_8_bytes_async(uint32_t destination, const v
 }
 
 #if __CUDA_ARCH__ >= 900
-
-// Lets the cluster's other blocks use the barriers that this thread has initialised, after the next cluster_sync.
-__device__ __forceinline__ void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
 
 // Writes to a block of the cluster, and counts the 8 bytes at that block's barrier.
 __device__ __forceinline__ void send(uint32_t destination, float2 value, uint32_t barrier) {

@@ -15,7 +15,7 @@ struct Vector {
 
   uint4 bits;
 
-  static __device__ __forceinline__ Vector once(const T* from) { return {load_once(from)}; }
+  static __device__ __forceinline__ Vector once(const T* from) { return {load_streamed(from)}; }
   static __device__ __forceinline__ Vector reused(const T* from) { return {load_reused(from)}; }
 
   static __device__ __forceinline__ Vector ones() {

@@ -5,7 +5,7 @@
 namespace hk::rowwise {
 namespace {
 
-constexpr int kThreads = 128, kPerThread = 2;
+constexpr int kThreads = 128, kPerThread = 1;
 
 template <class T>
 constexpr int kPerBlock = kThreads * kPerThread * Vector<T>::kSize;

@@ -17,6 +17,11 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
 }
 
+// Lets the cluster's other blocks use the barriers that this thread has initialised, after the next cluster_sync.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // The address of the same shared-memory object in another block of the cluster.
 __device__ __forceinline__ uint32_t peer_address(const void* object, int rank) {
   uint32_t address;

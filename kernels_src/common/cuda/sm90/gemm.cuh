@@ -30,7 +30,7 @@ __device__ __forceinline__ void init_ring(RingFor<Problem>& ring, const Problem&
     }
     const int readers = 1 + kConsumers * (kWarpsPerGroup + 1) + (problem.gathers() ? kWarpsPerGroup : 0);
     ring.mailbox.init(problem.cluster * readers);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_barriers();
   }
   cluster_sync();
 }

@@ -73,8 +73,8 @@ __device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, 
       : "memory");
 }
 
-// For a map of five axes, in their order.
-__device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, const int (&at)[5], Barrier& barrier) {
+// The coordinates are in the order of the map's axes.
+__device__ __forceinline__ void load_box_5d(uint32_t tile, const CUtensorMap& map, const int (&at)[5], Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"

@@ -76,6 +76,11 @@ __device__ __forceinline__ void store_block(uint32_t block, const float* sums) {
 #define HK_TEXT_112 HK_TEXT_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define HK_TEXT_128 HK_TEXT_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define HK_TEXT_144 HK_TEXT_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define HK_TEXT_256 HK_TEXT_144 \
+  ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85" \
+  ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99" \
+  ", %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
+  ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define HK_EIGHT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                     "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
@@ -88,6 +93,8 @@ __device__ __forceinline__ void store_block(uint32_t block, const float* sums) {
 #define HK_SUMS_112 HK_SUMS_96, HK_EIGHT(48)
 #define HK_SUMS_128 HK_SUMS_112, HK_EIGHT(56)
 #define HK_SUMS_144 HK_SUMS_128, HK_EIGHT(64)
+#define HK_SUMS_256 HK_SUMS_144, HK_EIGHT(72), HK_EIGHT(80), HK_EIGHT(88), HK_EIGHT(96), HK_EIGHT(104), \
+                    HK_EIGHT(112), HK_EIGHT(120)
 
 #define HK_WGMMA(N, TYPE, TILES, KEEP, MAJORS)                                                 \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0;\n"                           \
@@ -101,7 +108,7 @@ __device__ __forceinline__ void store_block(uint32_t block, const float* sums) {
 // Starts one product into the first kWidth / 2 sums. Without `keep`, their old values are ignored.
 template <class T, int kWidth, Major kMajorA, Major kMajorB, int kCount>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], uint64_t a, uint64_t b, bool keep) {
-  static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 144 && kWidth / 2 <= kCount);
+  static_assert(kWidth % 16 == 0 && kWidth >= 16 && (kWidth <= 144 || kWidth == 256) && kWidth / 2 <= kCount);
   HK_WGMMA_CASE(16, "%8, %9", "%10", "%11, %12")
   HK_WGMMA_CASE(32, "%16, %17", "%18", "%19, %20")
   HK_WGMMA_CASE(48, "%24, %25", "%26", "%27, %28")
@@ -111,6 +118,7 @@ __device__ __forceinline__ void start_product(float (&sums)[kCount], uint64_t a,
   HK_WGMMA_CASE(112, "%56, %57", "%58", "%59, %60")
   HK_WGMMA_CASE(128, "%64, %65", "%66", "%67, %68")
   HK_WGMMA_CASE(144, "%72, %73", "%74", "%75, %76")
+  HK_WGMMA_CASE(256, "%128, %129", "%130", "%131, %132")
 }
 // clang-format on
 

@@ -7,7 +7,7 @@ namespace {
 
 static_assert(kTileWidth == kTileLabels && kTileWidth / 4 <= SoftplusSum::kMostTerms);
 
-template <class T, bool kGrads>
+template <class T, bool kLoss, bool kGrads>
 struct LogitTiles : Factors {
   CUtensorMap grads{};
   Vector bias;
@@ -43,11 +43,15 @@ struct LogitTiles : Factors {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const float own_bias = __shfl_sync(kAllLanes, biases[2 * right + i % 2], i / 2 * 4 + own_lane() % 4);
+        const auto sum = [&](int row) -> float& { return sums[row / 2][32 * right + i / 2 * 4 + row % 2 * 2 + i % 2]; };
 #pragma unroll
         for (int row = 0; row < 4; ++row) {
-          float& sum = sums[row / 2][32 * right + i / 2 * 4 + row % 2 * 2 + i % 2];
-          sum = scales[row] * losses[row].add(sum + own_bias);
+          sum(row) += own_bias;
+          if (kLoss) losses[row].add(sum(row));
         }
+        sigmoids(sum(0), sum(1), sum(2), sum(3));
+#pragma unroll
+        for (int row = 0; row < 4; ++row) sum(row) *= scales[row];
       }
     };
     if constexpr (kGrads) {
@@ -61,7 +65,7 @@ struct LogitTiles : Factors {
     } else {
       take_labels(0), take_labels(1);
     }
-    if (!terms.loss) return;
+    if (!kLoss) return;
     float totals[4] = {losses[0].total(), losses[1].total(), losses[2].total(), losses[3].total()};
     const float total = scattered_sum<1>(totals);
     const int row = first_row(tile, consumer.id, own_lane() / 2 % 2) + own_row(own_lane() % 2);
@@ -85,8 +89,9 @@ struct LogitTiles : Factors {
 void negatives(const Launcher& launch, const Negatives& negatives, Dtype dtype) {
   with_half_type(dtype, [&](auto type) {
     using T = decltype(type);
-    negatives.terms.grads.data ? launch_gemm(launch, LogitTiles<T, true>(negatives))
-                               : launch_gemm(launch, LogitTiles<T, false>(negatives));
+    if (!negatives.terms.grads.data) return launch_gemm(launch, LogitTiles<T, true, false>(negatives));
+    negatives.terms.loss ? launch_gemm(launch, LogitTiles<T, true, true>(negatives))
+                         : launch_gemm(launch, LogitTiles<T, false, true>(negatives));
   });
 }
 

@@ -1,28 +1,27 @@
 // A product on wgmma.
-#include "common/cuda/sm80/mma.cuh"
-#include "cuda/finish.cuh"
-#include "tiles.cuh"
+#include "results.cuh"
 
 namespace hk::gemm::sm90 {
 namespace {
 
-// Results in 16 bits with aligned rows go out by TMA, from one stage for each block of rows. If they are read too,
-// they come in to that stage while the product runs. All others are stored by the consumers.
+// Results in 16 bits take one stage for each block of rows. With aligned rows they go out by TMA, and if they are read
+// too, they come in to that stage while the product runs. All others are stored by the consumers.
 template <class T>
 struct ProductTiles : Factors {
   CUtensorMap out{};
   Product product;
-  bool by_tma;
+  bool by_tma, by_blocks;
 
   explicit ProductTiles(const Product& product)
       : Factors(product.a, product.b, product.rows, product.cols, product.steps, product.splits), product(product) {
     const Factor lines(product.out);
-    by_tma =
-        product.out.dtype != Dtype::kFloat32 && product.out.row_major() && lines.aligned() && product.cols % 8 == 0;
+    const bool narrow = product.out.dtype != Dtype::kFloat32 && product.out.row_major();
+    by_tma = narrow && lines.aligned() && product.cols % 8 == 0;
+    by_blocks = by_tma || (narrow && product.epilogue.beta.value == 0);
     if (by_tma) out = map_of(lines.data, lines.lines, lines.length, lines.stride);
   }
 
-  __device__ __forceinline__ int result_stages() const { return by_tma ? 2 : 1; }
+  __device__ __forceinline__ int result_stages() const { return by_blocks ? 2 : 1; }
 
   static __device__ __forceinline__ Corner corner(const Tile& tile, int consumer, int block, int right) {
     return {0, first_row(tile, consumer, block), tile.col() + 64 * right};
@@ -39,7 +38,7 @@ struct ProductTiles : Factors {
     with_majors(product, [&]<Major kMajorA, Major kMajorB>() {
       consumer.template multiply<T, kTileWidth, kMajorA, kMajorB>(sums, tile.steps, false);
     });
-    if (!by_tma) {
+    if (!by_blocks) {
       return consumer.put_results(
           false, [&](const Results& results) { store_rows(results, sums, finish, tile, consumer.id); });
     }
@@ -62,43 +61,18 @@ struct ProductTiles : Factors {
   }
 
  private:
-  static constexpr int kCount = kTileWidth / 2;
-
-  // Where the lane's row of the 16 x 16 values from sums[first] on lies, for store_matrices and load_matrices.
-  static __device__ __forceinline__ uint32_t offset(int first) {
-    const int row = 16 * own_warp() + own_lane() % 16;
-    return first / 32 * kBlockBytes + swizzled(row, first % 32 / 4 + own_lane() / 16);
-  }
-
-  static __device__ __forceinline__ void put_block(uint32_t target, float (&sums)[kCount], const Finish& finish,
-                                                   int row, int col) {
-    for (float& sum : sums) sum *= finish.alpha;
-    if (finish.reads) {
-#pragma unroll
-      for (int first = 0; first < kCount; first += 8) {
-        uint32_t pairs[4];
-        hk::sm80::load_matrices<false>(pairs, target + offset(first));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float2 old = unpack<T>(pairs[i]);
-          float* both = sums + first + 2 * i;
-          both[0] = fmaf(finish.beta, old.x, both[0]), both[1] = fmaf(finish.beta, old.y, both[1]);
-        }
-      }
-    }
+  __device__ __forceinline__ void put_block(uint32_t target, BlockSums& sums, const Finish& finish, int row,
+                                            int col) const {
+    combine<T>(sums, finish, target);
     if (finish.sigmoid) {
-      for (float& sum : sums) sum = sigmoid(sum);
-    }
-    if (finish.stochastic) {
-      const uint32_t keys[2] = {finish.key(row + own_row(0)), finish.key(row + own_row(1))};
 #pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const uint32_t noise = noise_of_pair(keys[i / 2 % 2], col / 2 + own_lane() % 4 + i / 4 * 4);
-        sums[i] = round_with<T>(sums[i], noise & 0xffff), sums[i + 1] = round_with<T>(sums[i + 1], noise >> 16);
-      }
+      for (int i = 0; i < kTileWidth / 2; i += 4) sigmoids(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
     }
-#pragma unroll
-    for (int first = 0; first < kCount; first += 8) store_matrices<T, false>(target + offset(first), sums + first);
+    if (finish.stochastic) round_stochastically<T>(sums, finish, row, col);
+    put_sums<T>(sums, target);
+    if (by_tma) return;
+    __syncwarp();
+    store_unaligned(target, product.out, row, col);
   }
 
   // Each warp passes eight rows at a time through its own part of the stage.

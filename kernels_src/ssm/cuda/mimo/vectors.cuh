@@ -76,7 +76,7 @@ class MappedStages {
       const bool own = n / 2;
       const CUtensorMap& map = own == (kSide == Side::kQueries) ? chunk.problem.c_map : chunk.problem.b_map;
       const int corner[] = {n % 2 * 64, 0, chunk.first_token(), group_, chunk.sample};
-      sm90::load_box((own ? stage.own : stage.other).address() + n % 2 * kBlockBytes, map, corner, filled_[step % 2]);
+      sm90::load_box_5d((own ? stage.own : stage.other).address() + n % 2 * kBlockBytes, map, corner, filled_[step % 2]);
     });
   }
 
