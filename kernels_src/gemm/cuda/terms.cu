@@ -9,7 +9,7 @@ namespace {
 // Scratch memory, at any number of labels. With a product's splits, it stays under 128 MiB on an H100.
 constexpr int64_t kGradsBytes = 100 << 20, kTileLossBytes = 8 << 20;
 
-constexpr int kSumThreads = 1024, kSumRows = 8;
+constexpr int kSumThreads = 1024, kSumRows = 4;
 
 // A thread block adds the tiles' losses to those of kSumRows rows.
 __global__ void __launch_bounds__(kSumThreads) add_tile_losses(const float* by_tile, int tiles, int rows, float* loss) {
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kSumThreads) add_tile_losses(const float* by_t
   follow_previous_kernel();
   const int row = blockIdx.x * kSumRows + threadIdx.x % kSumRows;
   float sum = 0;
-#pragma unroll 8
+#pragma unroll 16
   for (int tile = threadIdx.x / kSumRows; tile < (row < rows ? tiles : 0); tile += kSumThreads / kSumRows) {
     sum += by_tile[int64_t(tile) * rows + row];
   }
@@ -30,6 +30,24 @@ __global__ void __launch_bounds__(kSumThreads) add_tile_losses(const float* by_t
 }
 
 constexpr int kPositiveWarps = 16;
+
+// A warp's dot product. It mostly waits for memory, so it loads whole vectors where it can.
+template <class T>
+__device__ __forceinline__ float warp_dot(const T* a, const T* b, int count) {
+  const int lane = threadIdx.x % kWarpSize;
+  const bool aligned = (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % sizeof(uint4) == 0;
+  const int whole = aligned ? count / kVectorSize * kVectorSize : 0;
+  float sum = 0;
+#pragma unroll 1
+  for (int col = lane * kVectorSize; col < whole; col += kWarpSize * kVectorSize) prefetch(b + col);
+#pragma unroll 1
+  for (int col = lane * kVectorSize; col < whole; col += kWarpSize * kVectorSize) {
+    sum += dot(widen<T>(load_vector(a + col)), widen<T>(load_vector(b + col)));
+  }
+#pragma unroll 4
+  for (int col = whole + lane; col < count; col += kWarpSize) sum = fmaf(float(a[col]), float(b[col]), sum);
+  return warp_sum(sum);
+}
 
 // A thread block takes one row, and its warps take that row's ids in turn.
 template <class T>
@@ -51,10 +69,7 @@ __global__ void __launch_bounds__(kPositiveWarps* kWarpSize)
 
     const int label = id - positives.first_label;
     const T* weight = static_cast<const T*>(logits.weight.at(label, 0));
-    float dot = 0;
-#pragma unroll 8
-    for (int col = lane; col < logits.x.cols; col += kWarpSize) dot = fmaf(float(x[col]), float(weight[col]), dot);
-    const float logit = warp_sum(dot) + bias_of<T>(logits.bias, label, logits.weight.rows);
+    const float logit = warp_dot(x, weight, logits.x.cols) + bias_of<T>(logits.bias, label, logits.weight.rows);
     sum += logit;
     if (terms.grads.data && lane == 0) {
       *static_cast<T*>(terms.grads.at(label, row)) = T(-scale_of(terms, row) * sigmoid(-logit));

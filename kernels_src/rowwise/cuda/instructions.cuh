@@ -21,13 +21,14 @@ __device__ __forceinline__ uint4 load_reused(const void* address) {
   return v;
 }
 
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 __device__ __forceinline__ void store_once(void* address, const uint4& v) {
   asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z),
                "r"(v.w));
+}
+
+// Unlike copy_async, it goes through L1, where the next block finds the 16 bytes.
+__device__ __forceinline__ void copy_cached_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
 __device__ __forceinline__ void copy_8_bytes_async(uint32_t destination, const void* source) {

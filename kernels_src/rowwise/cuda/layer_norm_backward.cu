@@ -19,7 +19,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   grad_out += row * width, grad_x += row * width;
   follow_previous_kernel();
 
-  walk.warm_up(weight);
   const Moments moments = row < norm.rows.count ? norm.moments[row] : Moments{};
   const auto normal = [&](int k, int i) { return (held[k][i] - moments.mean) * moments.scale; };
   const auto gain_at = [&](int column) { return weight ? Pack::reused(at(weight, column)) : Pack::ones(); };

@@ -5,10 +5,10 @@
 namespace hk::rowwise {
 namespace {
 
-constexpr int kThreads = 128, kPerThread = 1;
+constexpr int kThreads = 128;
 
 template <class T>
-constexpr int kPerBlock = kThreads * kPerThread * Vector<T>::kSize;
+constexpr int kPerBlock = kThreads * Vector<T>::kSize;
 
 __device__ __forceinline__ float gated(float gate, float value) { return gate <= 0 ? 0 : value; }
 
@@ -25,14 +25,9 @@ __global__ void __launch_bounds__(kThreads)
     }
     return;
   }
-  const auto offset = [&](int k) { return start + (k * kThreads + threadIdx.x) * Vector<T>::kSize; };
-  Vector<T> gates[kPerThread], held[kPerThread];
-  unrolled<kPerThread>([&](int k) {
-    gates[k] = Vector<T>::once(gate + offset(k));
-    held[k] = kOwnGate ? gates[k] : Vector<T>::once(values + offset(k));
-  });
-  unrolled<kPerThread>(
-      [&](int k) { Vector<T>::store(result + offset(k), [&](int i) { return gated(gates[k][i], held[k][i]); }); });
+  const int64_t first = start + threadIdx.x * Vector<T>::kSize;
+  const Vector<T> gates = Vector<T>::once(gate + first), held = kOwnGate ? gates : Vector<T>::once(values + first);
+  Vector<T>::store(result + first, [&](int i) { return gated(gates[i], held[i]); });
 }
 
 }  // namespace

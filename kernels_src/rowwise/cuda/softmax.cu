@@ -29,7 +29,7 @@ struct Cut {
 };
 
 // Subtracting first keeps the difference exact for large logits, and finite for masks of the lowest float.
-__device__ __forceinline__ float exp_below(float x, float peak) { return fast_exp2((x - peak) * 1.44269504f); }
+__device__ __forceinline__ float exp_below(float x, float peak) { return fast_exp2((x - peak) * kLog2E); }
 
 // A thread sums against its own running peak, which starts finite so that -inf weighs nothing. A row of only -inf
 // comes to 0 * inf, and NaN or +inf make the sum NaN: all three give NaN throughout, as in torch.

@@ -137,13 +137,6 @@ class Walk {
     for_each_pack([&](int k, int column) { batch[k] = Pack::once(at(row, column)); });
   }
 
-  // For a weight or bias, or null. Its packs are read one by one, and in the first blocks each would miss in turn.
-  __device__ __forceinline__ void warm_up(const typename Pack::Element* parameter) const {
-    constexpr int kFirstBlocks = 256;
-    if (!parameter || blockIdx.x >= kFirstBlocks) return;
-    for_each_pack([&](int, int column) { prefetch_to_l1(at(parameter, column)); });
-  }
-
   // Each moves by one batch, or returns false at the row's end.
   __device__ __forceinline__ bool forward() {
     if (width_ - column_ <= batch_width()) return false;

@@ -96,7 +96,11 @@ class Share {
   static __device__ __forceinline__ Handshake results_free(int id) { return {1 + id}; }
   static __device__ __forceinline__ Handshake results_ready(int id) { return {1 + kConsumers + id}; }
 
-  __device__ __forceinline__ int first_label(int step) const { return (step * job_.splits + split_) * kLabels; }
+  // The last labels come first, because making their grads has left them in L2.
+  __device__ __forceinline__ int first_label(int step) const {
+    return (job_.all_steps - 1 - step * job_.splits - split_) * kLabels;
+  }
+
   __device__ __forceinline__ Corner corner(int step, int half) const {
     return {0, first_label(step), col_ + 64 * half};
   }
