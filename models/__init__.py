@@ -51,6 +51,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name] == "mamba3":
+        from hub_kernels.integrations import transformers_error
+
+        if error := transformers_error():
+            raise error
     globals()[name] = value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
     return value
 

@@ -30,7 +30,7 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
     """
     _check_model(model)
     names = _names(kernels)
-    if set(names) & set(_DEFAULT) and (error := _transformers_error()):
+    if set(names) & set(_DEFAULT) and (error := transformers_error()):
         raise error
     # "rowwise" is the one that can refuse, so it goes first and a refusal leaves everything as it was.
     for name in sorted(names, key=lambda name: name != "rowwise"):
@@ -40,7 +40,7 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
 def disable(model: nn.Module | None = None) -> None:
     """Undo `enable`: for all models, or for this one while the others keep our kernels."""
     _check_model(model)
-    for name in ("rowwise",) if _transformers_error() else _ADAPTERS:
+    for name in ("rowwise",) if transformers_error() else _ADAPTERS:
         _adapter(name).disable(model)
 
 
@@ -48,7 +48,7 @@ def _adapter(name: str) -> ModuleType:
     return import_module(f"{__name__}.{name}")
 
 
-def _transformers_error() -> ImportError | None:
+def transformers_error() -> ImportError | None:
     """Why the adapters for transformers' models can't be used, if they can't."""
     expected = f"expected transformers {_OLDEST_TRANSFORMERS} or later"
     try:

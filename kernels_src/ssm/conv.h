@@ -9,7 +9,7 @@
 
 #include "common/arithmetic.h"
 #include "common/context.h"
-#include "mimo.h"
+#include "view.h"
 
 namespace hk::ssm::conv {
 

@@ -16,6 +16,7 @@
 
 #include "common/arithmetic.h"
 #include "common/context.h"
+#include "view.h"
 
 namespace hk::ssm {
 
@@ -38,13 +39,6 @@ struct Sizes {
 };
 
 constexpr int64_t kMaxStrideBytes = UINT32_MAX;  // of a View, and from one token's Rows to the next
-
-// Any view of up to four axes, in any of the three dtypes. Strides count elements. Null data means absent.
-struct View {
-  const void* data;
-  Dtype dtype;
-  int64_t strides[4];
-};
 
 // phases[batch, length, heads, angles] = (start + the running sum of pi * tanh(omega) * dt) mod 2 pi.
 // dt is dense [batch, length, heads] and start dense [batch, heads, angles], or null for zeros. Where restarts, dense

@@ -31,6 +31,15 @@ def test_shapes(device, dtype, rows, width, labels, chunk_size):
         check_step(classifier, chunk_size=chunk_size, weight_decay=0.5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "width", "labels"), [(5, 8, 70_001), (256, 264, 25_003), (133, 504, 20_001)])
+def test_many_steps_for_each_thread_block(device, half, rows, width, labels):
+    classifier = random_classifier(device, half, rows=rows, width=width, labels=labels if device == "cuda" else 700)
+    with poisoned_memory():
+        assert_same_bits(classifier.results(), check(classifier))
+        check_step(classifier, weight_decay=0.5)
+
+
 @pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
 @pytest.mark.parametrize("bias", [None, "own", "wide"])
 def test_reductions_and_biases(device, dtype, reduction, bias):

@@ -68,6 +68,22 @@ def test_sigmoid_comes_last_and_keeps_small_values(device, dtype, m, n, k):
             assert_within(got, value, precision(out_dtype) * value)
 
 
+@pytest.mark.parametrize("n", [3, 8, 127, 133, 263])
+def test_rows_of_out_may_start_anywhere(device, half, n):
+    a, b = integers(77, 16, device=device, dtype=half), integers(n, 16, device=device, dtype=half, seed=1).T
+    buffer = torch.full((78, (n + 8) | 1), torch.nan, device=device, dtype=half)
+    ops.gemm(a, b, buffer[:77, 1 : n + 1], alpha=0.5)
+    assert torch.equal(buffer[:77, 1 : n + 1].double(), 0.5 * a.double() @ b.double())
+    assert buffer.isnan().sum() == buffer.numel() - 77 * n
+
+
+def test_a_nan_spoils_no_other_sigmoid(device, dtype):
+    a, b = torch.ones(24, 8, device=device, dtype=dtype), torch.zeros(8, 16, device=device, dtype=dtype)
+    a[3, 0] = b[0, 5] = torch.nan
+    expected = (a.double() @ b.double()).sigmoid().to(dtype)
+    torch.testing.assert_close(ops.gemm(a, b, sigmoid=True), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_infinities_and_nan_stay_in_their_rows(device, dtype):
     a, b = torch.ones(5, 19, device=device, dtype=dtype), torch.ones(19, 11, device=device, dtype=dtype)
     a[:, -1] = torch.tensor([torch.inf, -torch.inf, torch.nan, -18, -1000], device=device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hub_kernels
-from hub_kernels import integrations
+from hub_kernels import integrations, models
 
 
 @pytest.fixture
@@ -33,6 +33,13 @@ def test_enable_says_what_to_install_and_changes_nothing(absent):
     with pytest.raises(ModuleNotFoundError, match=r"got none.*pip install"):
         hub_kernels.enable(model, kernels=["rowwise", "moe"])
     assert type(model) is torch.nn.LayerNorm
+
+
+def test_only_mamba3_among_the_models_needs_transformers(absent, monkeypatch):
+    monkeypatch.delitem(vars(models), "Mamba3Model", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=r"got none.*pip install"):
+        _ = models.Mamba3Model
+    assert issubclass(models.LtiSSM, torch.nn.Module)
 
 
 def test_an_old_transformers_is_named(monkeypatch):

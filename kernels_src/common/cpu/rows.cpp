@@ -8,28 +8,14 @@ namespace {
 #include "for_each_simd.h"
 }  // namespace
 
-void load_row(float* to, const void* from, Dtype dtype, int64_t count) {
-  if (dtype == Dtype::kFloat32) {
-    std::memcpy(to, from, count * sizeof(float));
-  } else {
-    HK_SIMD_CALL(convert(to, static_cast<const BFloat16*>(from), count));
-  }
-}
+void load_row(float* to, const void* from, Dtype dtype, int64_t count) { HK_SIMD_CALL(widen(to, from, dtype, count)); }
 
 void store_row(void* to, Dtype dtype, const float* from, int64_t count) {
-  if (dtype == Dtype::kFloat32) {
-    std::memcpy(to, from, count * sizeof(float));
-  } else {
-    HK_SIMD_CALL(convert(static_cast<BFloat16*>(to), from, count));
-  }
+  HK_SIMD_CALL(narrow(to, dtype, from, count));
 }
 
 void add_row(float* to, const void* from, Dtype dtype, int64_t count, float scale) {
-  if (dtype == Dtype::kFloat32) {
-    HK_SIMD_CALL(add(to, static_cast<const float*>(from), count, scale));
-  } else {
-    HK_SIMD_CALL(add(to, static_cast<const BFloat16*>(from), count, scale));
-  }
+  HK_SIMD_CALL(add(to, from, dtype, count, scale));
 }
 
 }  // namespace hk::cpu

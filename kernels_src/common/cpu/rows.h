@@ -1,4 +1,4 @@
-// Element-wise steps between rows of floats and rows in fp32 or bf16, of any length and alignment.
+// Element-wise steps between rows of floats and rows in any dtype, of any length and alignment.
 #pragma once
 
 #include <cstdint>

@@ -91,6 +91,12 @@ void with_half_type(Dtype dtype, Function function) {
   dtype == Dtype::kBFloat16 ? function(nv_bfloat16{}) : function(half{});
 }
 
+// The same for all three dtypes.
+template <class Function>
+void with_type(Dtype dtype, Function function) {
+  dtype == Dtype::kFloat32 ? function(float{}) : with_half_type(dtype, function);
+}
+
 // On Hopper a kernel is launched while its predecessor still runs (programmatic dependent launch), which hides the
 // launch latency. This waits for the predecessor's results, and lets the successor be launched in turn.
 __device__ __forceinline__ void follow_previous_kernel() {

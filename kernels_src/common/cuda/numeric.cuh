@@ -14,6 +14,13 @@ constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kVectorSize = 8;  // 16-bit values in a uint4
 constexpr float kLog2E = 1.44269504f;
 
+// Calls function(i) for each i below kCount, unrolled, so that i may index registers.
+template <int kCount, class Function>
+__device__ __forceinline__ void repeat(Function function) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) function(i);
+}
+
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, nv_bfloat16>;
 

@@ -9,10 +9,6 @@ namespace {
 #include "common/cpu/for_each_simd.h"
 }  // namespace
 
-void widen(float* to, const void* from, Dtype dtype, int64_t count) { HK_SIMD_CALL(in(dtype).widen(to, from, count)); }
-
-void accumulate(float* to, const float* from, int64_t count) { HK_SIMD_CALL(add(to, from, count)); }
-
 float dot(const void* a, const void* b, Dtype dtype, int64_t count) { return HK_SIMD_CALL(in(dtype).dot(a, b, count)); }
 
 float total(const void* from, Dtype dtype, int64_t count) { return HK_SIMD_CALL(in(dtype).total(from, count)); }

@@ -5,8 +5,6 @@
 
 namespace hk::gemm {
 
-void widen(float* to, const void* from, Dtype dtype, int64_t count);
-void accumulate(float* to, const float* from, int64_t count);
 float dot(const void* a, const void* b, Dtype dtype, int64_t count);
 float total(const void* from, Dtype dtype, int64_t count);
 

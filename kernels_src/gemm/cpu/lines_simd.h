@@ -4,15 +4,6 @@
 #include "common/cpu/vector_math.h"
 
 template <class T>
-void widen_as(float* to, const void* from, int64_t count) {
-  convert(to, static_cast<const T*>(from), count);
-}
-
-inline void add(float* to, const float* from, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
-}
-
-template <class T>
 float dot_as(const void* a, const void* b, int64_t count) {
   const T *left = static_cast<const T*>(a), *right = static_cast<const T*>(b);
   Floats sums = {};
@@ -71,7 +62,6 @@ void negative_terms_as(const float* dots, float bias, const float* scales, int64
 }
 
 struct Functions {
-  decltype(&widen_as<float>) widen;
   decltype(&dot_as<float>) dot;
   decltype(&total_as<float>) total;
   decltype(&finish_as<float>) finish;
@@ -79,7 +69,7 @@ struct Functions {
 };
 
 template <class T>
-constexpr Functions kFunctions{widen_as<T>, dot_as<T>, total_as<T>, finish_as<T>, negative_terms_as<T>};
+constexpr Functions kFunctions{dot_as<T>, total_as<T>, finish_as<T>, negative_terms_as<T>};
 
 inline const Functions& in(Dtype dtype) {
   return dtype == Dtype::kFloat32    ? kFunctions<float>

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "common/cpu/parallel.h"
+#include "common/cpu/rows.h"
 #include "lines.h"
 #include "tiles.h"
 
@@ -41,7 +42,7 @@ void finish_parts(const float* partial, int64_t parts, const Matrix& out, const 
     const int64_t row = task / cols.parts, first = cols.first(task % cols.parts), count = cols.count(task % cols.parts);
     float sums[Tile::kMaxCols] = {};
     for (int64_t part = 0; part < parts; ++part) {
-      accumulate(sums, partial + part * elements + row * out.cols + first, count);
+      cpu::add_row(sums, partial + part * elements + row * out.cols + first, Dtype::kFloat32, count);
     }
     finish(sums, {out.at(row, first), out.dtype, row, first, count}, epilogue);
   });

@@ -4,6 +4,7 @@
 
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
+#include "common/cpu/rows.h"
 #include "lines.h"
 #include "rounding.h"
 #include "tiles.h"
@@ -13,7 +14,7 @@ namespace {
 
 float bias_of(const Vector& bias, int64_t label) {
   float value = 0;
-  if (bias.data) widen(&value, cpu::element(bias.data, bias.dtype, label), bias.dtype, 1);
+  if (bias.data) cpu::load_row(&value, cpu::element(bias.data, bias.dtype, label), bias.dtype, 1);
   return value;
 }
 

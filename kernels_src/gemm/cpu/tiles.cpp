@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "common/cpu/parallel.h"
-#include "lines.h"
+#include "common/cpu/rows.h"
 
 namespace hk::gemm {
 namespace {
@@ -22,7 +22,7 @@ void multiply_into(Tile& tile, const Matrix& a, const Matrix& b, bool streamed) 
 Matrix widened(const Matrix& matrix, float* memory) {
   if (!matrix.row_major()) return widened(matrix.transposed(), memory).transposed();
   for (int64_t row = 0; row < matrix.rows; ++row) {
-    widen(memory + row * matrix.cols, matrix.at(row, 0), matrix.dtype, matrix.cols);
+    cpu::load_row(memory + row * matrix.cols, matrix.at(row, 0), matrix.dtype, matrix.cols);
   }
   return {memory, matrix.rows, matrix.cols, matrix.cols, 1, Dtype::kFloat32};
 }
@@ -38,7 +38,7 @@ void multiply_halves(Tile& tile, const Matrix& a, const Matrix& b) {
     const Matrix right = widened(b.row_range(first, count), memory.get() + Tile::kMaxRows * kSlab);
     multiply_into(first == 0 ? tile : addend, left, right, false);
     if (first == 0) continue;
-    for (int64_t row = 0; row < a.rows; ++row) accumulate(tile.rows[row], addend.rows[row], b.cols);
+    for (int64_t row = 0; row < a.rows; ++row) cpu::add_row(tile.rows[row], addend.rows[row], Dtype::kFloat32, b.cols);
   }
 }
 

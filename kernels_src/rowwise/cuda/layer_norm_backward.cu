@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     walk.load(given, grad_out);
     walk.for_each_pack([&](int k, int column) {
       const Pack gain = gain_at(column);
-      unrolled<Pack::kSize>([&](int i) {
+      repeat<Pack::kSize>([&](int i) {
         const float grad = given[k][i] * gain[i];
         sums = {sums.x + grad, fmaf(grad, normal(k, i), sums.y)};
       });
@@ -62,12 +62,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     const Pack x = Pack::once(static_cast<const T*>(norm.x) + row * width + column);
     const Pack given = Pack::once(grad_out + row * width + column);
     const Moments moments = norm.moments[row];
-    unrolled<Pack::kSize>([&](int i) {
+    repeat<Pack::kSize>([&](int i) {
       weight_sums[i] = fmaf(given[i], (x[i] - moments.mean) * moments.scale, weight_sums[i]);
       bias_sums[i] += given[i];
     });
   }
-  unrolled<Pack::kSize>([&](int i) {
+  repeat<Pack::kSize>([&](int i) {
     parts[part * 2 * width + column + i] = weight_sums[i];
     parts[(part * 2 + 1) * width + column + i] = bias_sums[i];
   });
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   sums[threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.x >= kWarpSize || end == 0) return;
-  unrolled<kWarps - 1>([&](int warp) { sum += sums[(warp + 1) * kWarpSize + threadIdx.x]; });
+  repeat<kWarps - 1>([&](int warp) { sum += sums[(warp + 1) * kWarpSize + threadIdx.x]; });
   (column < width ? grad_weight[column] : grad_bias[column - width]) = T(sum);
 }
 

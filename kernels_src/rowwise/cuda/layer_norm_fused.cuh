@@ -52,7 +52,7 @@ __device__ __forceinline__ void write_part(const float (&sums)[2][kPacks][kSize]
                                            float* shared, int strip_start, int width, float* part) {
   const int strip_width = team.threads * kColumns;
   __syncthreads();
-  unrolled<2 * kColumns / 4>([&](int quad) {
+  repeat<2 * kColumns / 4>([&](int quad) {
     const int which = quad * 4 / kColumns, k = quad * 4 % kColumns / kSize, i = quad * 4 % kSize;
     const float* four = &sums[which][k][i];
     float* to = shared + (team.index * 2 + which) * strip_width + (k * team.threads + team.lane) * kSize + i;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int width = norm.rows.width, part = blockIdx.x / plan.strips, step = plan.parts * plan.teams.count;
   const int strip_start = blockIdx.x % plan.strips * team.threads * kColumns;
   const auto for_each_pack = [&](int64_t row, auto function) {
-    unrolled<kPacks>([&](int k) {
+    repeat<kPacks>([&](int k) {
       const int column = strip_start + (k * team.threads + team.lane) * kSize;
       if (row < norm.rows.count && column < width) function(k, row * width + column);
     });
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   follow_previous_kernel();
 
   int64_t row = part * plan.teams.count + team.index;
-  unrolled<kStages>([&](int stage) { fetch(ring.stages[stage], row + stage * step); });
+  repeat<kStages>([&](int stage) { fetch(ring.stages[stage], row + stage * step); });
   Vector<T> weight[kPacks];
   for_each_pack(
       0, [&](int k, int64_t offset) { weight[k] = Vector<T>::once(static_cast<const T*>(norm.weight) + offset); });
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     float2 sums = {};
     for_each_pack(row, [&](int k, int64_t) {
       const Vector<T> x = stage.x[k][threadIdx.x], given = stage.grad_out[k][threadIdx.x];
-      unrolled<kSize>([&](int i) {
+      repeat<kSize>([&](int i) {
         normal[k][i] = (x[i] - moments.mean) * moments.scale;
         grad[k][i] = given[i] * weight[k][i];
         column_sums[0][k][i] = fmaf(given[i], normal[k][i], column_sums[0][k][i]);

@@ -72,17 +72,4 @@ __device__ __forceinline__ T* at(T* row, int column) {
   return reinterpret_cast<T*>(const_cast<char*>(row_address(reinterpret_cast<const char*>(row), column, sizeof(T))));
 }
 
-// Calls function(i) for each i in [0, kCount), unrolled, so that i may index registers.
-template <int kCount, class Function>
-__device__ __forceinline__ void unrolled(Function function) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) function(i);
-}
-
-// Calls function(T{}) with the type that dtype names.
-template <class Function>
-void with_type(Dtype dtype, Function function) {
-  dtype == Dtype::kFloat32 ? function(float{}) : with_half_type(dtype, function);
-}
-
 }  // namespace hk::rowwise

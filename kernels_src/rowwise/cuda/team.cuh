@@ -83,7 +83,7 @@ class Team {
 #pragma unroll
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
       if (distance >= threads) continue;
-      unrolled<kCount>([&](int i) { values[i] = combine(values[i], __shfl_xor_sync(kAllLanes, values[i], distance)); });
+      repeat<kCount>([&](int i) { values[i] = combine(values[i], __shfl_xor_sync(kAllLanes, values[i], distance)); });
     }
   }
 
@@ -96,7 +96,7 @@ class Team {
     if (warp_lane == 0) slots[lane / kWarpSize] = {values[0], values[kCount - 1]};
     __syncthreads();
     const float2 slot = warp_lane < warps ? slots[warp_lane] : float2{neutral, neutral};
-    unrolled<kCount>([&](int i) { values[i] = i ? slot.y : slot.x; });
+    repeat<kCount>([&](int i) { values[i] = i ? slot.y : slot.x; });
     within_warp(values, combine);
   }
 
@@ -121,7 +121,7 @@ class Walk {
   // Calls function(k, column) for each pack of this batch that lies within the row.
   template <class Function>
   __device__ __forceinline__ void for_each_pack(Function function) const {
-    unrolled<kCount>([&](int k) {
+    repeat<kCount>([&](int k) {
       const int column = column_ + k * stride_;
       if (column < width_) function(k, column);
     });
@@ -130,7 +130,7 @@ class Walk {
   // Calls function(k, i) for element i of each such pack.
   template <class Function>
   __device__ __forceinline__ void for_each_element(Function function) const {
-    for_each_pack([&](int k, int) { unrolled<Pack::kSize>([&](int i) { function(k, i); }); });
+    for_each_pack([&](int k, int) { repeat<Pack::kSize>([&](int i) { function(k, i); }); });
   }
 
   __device__ __forceinline__ void load(Batch& batch, const typename Pack::Element* row) const {

@@ -8,23 +8,6 @@ namespace hk::ssm::mimo_ops {
 
 constexpr ScalarType kFloat = ScalarType::Float;
 
-// What the start of a row, and of a dense operand, must be a multiple of, in bytes.
-#ifdef CUDA_KERNEL
-constexpr int64_t kByteAlign = 16;
-#else
-constexpr int64_t kByteAlign = 1;
-#endif
-
-inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kByteAlign == 0; }
-
-// An operand's sizes, which are read before it can be checked against the others.
-inline auto sizes_of(const Tensor& tensor, const char* name, size_t axes) {
-  const auto sizes = tensor.sizes();
-  HK_CHECK(sizes.size() == axes, "expected ", name, " with ", axes, " axes, got ", shape_text(sizes));
-  HK_CHECK(tensor.numel() > 0, "expected at least one element in ", name, ", got ", shape_text(sizes));
-  return sizes;
-}
-
 inline void check_sizes(const Sizes& sizes, Pairing pairing) {
   HK_CHECK(sizes.rank <= kMaxRank, "expected a rank of at most ", kMaxRank, ", got ", sizes.rank);
   HK_CHECK(sizes.heads % sizes.groups == 0, "expected groups that divide ", sizes.heads, " heads, got ", sizes.groups);
@@ -33,15 +16,9 @@ inline void check_sizes(const Sizes& sizes, Pairing pairing) {
            "expected an even state size with split pairing, got ", sizes.states);
 }
 
-// The elements in row-major order at an aligned address, which takes a copy only if they aren't there already.
-inline const void* aligned_dense(Call& call, const Tensor& tensor) {
-  const void* data = call.dense(tensor);
-  return is_aligned(data) ? data : call.keep(torch::stable::clone(tensor));
-}
-
 inline const float* floats(Call& call, const Tensor& tensor, const char* name, Shape shape) {
   call.check(tensor, name, shape, kFloat);
-  return static_cast<const float*>(aligned_dense(call, tensor));
+  return static_cast<const float*>(call.aligned(tensor));
 }
 
 inline const float* floats(Call& call, const MaybeTensor& tensor, const char* name, Shape shape) {
@@ -79,7 +56,7 @@ inline Rows rows(Call& call, const Tensor& tensor, const char* name, Shape shape
   bool fits = is_aligned(data) && (given[axes - 1] == 1 || sizes[axes - 1] == 1);
   for (int64_t axis = 0; axis < axes - 1; ++axis) fits &= sizes[axis] == 1 || given[axis] * bytes % kByteAlign == 0;
   fits &= sizes[1] == 1 || given[1] * bytes <= kMaxStrideBytes;
-  if (!fits) data = aligned_dense(call, tensor);
+  if (!fits) data = call.aligned(tensor);
 
   // An axis of size 1 may come with any stride, so it gets that of a dense tensor.
   int64_t strides[4], dense = sizes[axes - 1];

@@ -73,7 +73,7 @@ Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, c
   const float* steps = floats(call, dt, "dt", {s.batch, s.length, s.heads});
   const float* before = floats(call, start, "start", {s.batch, s.heads, s.angles});
   if (restarts) call.check(*restarts, "restarts", {s.batch, s.length}, ScalarType::Bool);
-  const auto* flags = static_cast<const uint8_t*>(restarts ? aligned_dense(call, *restarts) : nullptr);
+  const auto* flags = static_cast<const uint8_t*>(restarts ? call.aligned(*restarts) : nullptr);
   float* data;
   Tensor phases = result(call, data, shape, kFloat);
   ssm::phases(call, s, rates, steps, before, flags, data);

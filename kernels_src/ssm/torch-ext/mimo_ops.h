@@ -17,8 +17,6 @@
 
 namespace hk::ssm::mimo_ops {
 
-using MaybeTensor = std::optional<Tensor>;
-
 Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, const MaybeTensor& restarts);
 
 // The gradients of omega and dt.

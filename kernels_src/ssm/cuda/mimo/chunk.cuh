@@ -11,13 +11,6 @@ namespace hk::ssm::mimo {
 
 using namespace warpgroup;
 
-// Calls function(i) for each i below kCount, unrolled.
-template <int kCount, class Function>
-__device__ __forceinline__ void repeat(Function function) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) function(i);
-}
-
 // Hides where a value came from. The compiler can then neither move what follows from it out of a loop, which takes
 // more registers than there are, nor make the value anew in each round.
 __device__ __forceinline__ int opaque(int value) {

@@ -97,11 +97,6 @@ __global__ void __launch_bounds__(kGradThreads) turn_grads(const Sizes sizes, co
   if (exists && threadIdx.x % kLanesPerToken == 0) grad_dt[index] = kPi * sum;
 }
 
-template <class Function>
-void with_type(Dtype dtype, Function function) {
-  dtype == Dtype::kFloat32 ? function(float{}) : with_half_type(dtype, function);
-}
-
 }  // namespace
 }  // namespace mimo
 
@@ -110,7 +105,7 @@ void phases(Context& context, const Sizes& sizes, const View& omega, const float
   const Launcher launch(context);
   const int64_t all_heads = sizes.batch * sizes.heads;
   const int angles = sizes.angles <= 8 || 2 * all_heads <= launch.multiprocessors ? 8 : 32;
-  mimo::with_type(omega.dtype, [&](auto type) {
+  with_type(omega.dtype, [&](auto type) {
     using Rate = decltype(type);
     launch(angles == 8 ? mimo::sum_turns<8, Rate> : mimo::sum_turns<32, Rate>,
            {all_heads * ceil_div(sizes.angles, angles), mimo::kWarps * kWarpSize}, sizes, omega, dt, start, restarts,
@@ -122,7 +117,7 @@ void phases_backward(Context& context, const Sizes& sizes, const View& omega, co
                      void* grad_omega, float* grad_dt) {
   const Launcher launch(context);
   const int64_t threads = sizes.batch * sizes.length * sizes.heads * mimo::kLanesPerToken;
-  mimo::with_type(omega.dtype, [&](auto type) {
+  with_type(omega.dtype, [&](auto type) {
     using Rate = decltype(type);
     launch(mimo::turn_grads<Rate>, {ceil_div(threads, mimo::kGradThreads), mimo::kGradThreads}, sizes, omega, dt,
            grad_turns, static_cast<Rate*>(grad_omega), grad_dt);
