@@ -14,6 +14,7 @@ from . import xmc_refusals as refusals
 from .xmc_shards import Batch, gather, label_ranges
 
 _LOGITS_AT_ONCE = 2**24  # in `predict`
+_GROUP = 128  # of labels, which `predict` rules out together
 _LABEL_STEP = 256  # a chunk of labels is a whole number of the kernels' tiles
 
 
@@ -169,7 +170,7 @@ class XmcHead(nn.Module):
         logits = ops.gemm(x, self.weight[labels].T, out_dtype=self._wide_dtype)
         if self.bias is not None:
             logits += self.bias[labels]
-        values, places = logits.topk(min(k, logits.shape[1]))
+        values, places = _top_of_many(logits, k)
         return values, places + (self.labels.start + labels.start)
 
     def _batch(self, hidden: Tensor, *positives: Tensor) -> Batch:
@@ -213,6 +214,20 @@ class XmcHead(nn.Module):
 def _top(logits: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, places = logits.topk(min(k, logits.shape[1]))
     return values, labels.gather(1, places)
+
+
+def _top_of_many(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The values and places of `topk`, from one cheap pass: they lie in the k groups with the highest peaks."""
+    groups, rest = divmod(logits.shape[1], _GROUP)
+    if groups < 8 * k:
+        values, places = logits.topk(min(k, logits.shape[1]))
+        return values, places
+    peaks = logits[:, : groups * _GROUP].unflatten(1, (groups, _GROUP)).amax(2)
+    offsets = torch.arange(_GROUP, device=logits.device)
+    places = torch.add(offsets, peaks.topk(k, sorted=False).indices[..., None], alpha=_GROUP).flatten(1)
+    if rest:
+        places = torch.cat((places, (groups * _GROUP + offsets[:rest]).expand(len(logits), rest)), dim=1)
+    return _top(logits.gather(1, places), places, k)
 
 
 def _describe(value: object) -> str:

@@ -55,6 +55,16 @@ def test_predict(device, dtype, k, chunk_size):
     torch.testing.assert_close(prediction.probabilities, logits.sigmoid().float())
 
 
+@pytest.mark.parametrize("count", [4096, 4133])
+def test_predict_among_many_labels(device, count):
+    """In the first row the best are neighbours, and the last labels of all."""
+    classifier = random_classifier(device, torch.bfloat16, labels=count)
+    classifier.x, classifier.weight = integers(21 + count, 40, device=device, dtype=torch.bfloat16).split([21, count])
+    classifier.x[0], classifier.bias = 0, torch.arange(count, device=device) / 8192
+    expected = (classifier.x.double() @ classifier.weight.double().T + classifier.bias).topk(3).indices
+    assert torch.equal(head_of(classifier).predict(classifier.x, 3).labels, expected)
+
+
 @pytest.mark.parametrize("fused", [False, True], ids=["AdamW under autocast", "train_step"])
 def test_an_encoder_and_a_head_learn_together(device, fused):
     torch.manual_seed(0)

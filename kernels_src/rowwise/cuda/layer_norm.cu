@@ -12,10 +12,11 @@ class Parameter {
   using T = typename Pack::Element;
 
   __device__ __forceinline__ Parameter(const T* values, T* stage, unsigned width) : values_(values), stage_(stage) {
-    if (!kStaged || !values) return;
+    if constexpr (kStaged) {
 #pragma unroll 1
-    for (unsigned column = threadIdx.x * Pack::kSize; column < width; column += blockDim.x * Pack::kSize) {
-      copy_cached_async(shared_address(stage + column), values + column);
+      for (unsigned column = threadIdx.x * Pack::kSize; values && column < width; column += blockDim.x * Pack::kSize) {
+        copy_cached_async(shared_address(stage + column), values + column);
+      }
     }
   }
 
