@@ -96,6 +96,12 @@ def test_layer_norm_with_an_offset_or_an_outlier(device):
         assert_close(case(), case.expected()["out"], floor=1, noise=2e-3)
 
 
+def test_layer_norm_of_a_row_whose_start_is_unlike_the_rest(device, dtype):
+    case = random_case("layer_norm", device, dtype, 3, 4096)
+    case.inputs["x"][:, :256] += 1000
+    assert_matches(case, case.results())
+
+
 def test_eps(device, dtype):
     x = (random_case("relu", device, torch.float32, 3, 40).inputs["x"] / 300).to(dtype)
     for eps in (0, 1e-12, 1e-5, 0.5):

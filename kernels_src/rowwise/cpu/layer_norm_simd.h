@@ -5,9 +5,9 @@
 // Deviations are taken from a first mean, and their own mean corrects it. So a large offset cancels before anything is
 // squared, and a constant row comes out as exactly zero.
 template <class T>
-HK_INLINE Moments moments_of(const Row& row, const T* x, const T* out, float per_column, float eps) {
+HK_INLINE Moments moments_of(const Row& row, int64_t sample, const T* x, const T* out, float per_column, float eps) {
   const auto add = [&](auto place, Floats* sums) HK_LAMBDA { sums[0] += place.within(place.read(x), 0); };
-  const float center = row.sums<1>(add)[0] * per_column;
+  const float center = row.head(sample).sums<1>(add)[0] * (1.f / sample);
   const auto [deviations, squares] = row.sums<2>([&](auto place, Floats* sums) HK_LAMBDA {
     const Floats deviation = place.within(place.read(x) - center, 0);
     sums[0] += deviation;
@@ -22,10 +22,12 @@ template <class T>
 void normalize_rows(Span span, const T* inputs, const float* weight, const float* bias, float eps, Moments* saved,
                     T* outputs) {
   const float per_column = 1.f / span.width;
+  // The first mean of a 16th of the row costs the variance at most four bits, which 16-bit results don't show.
+  const int64_t sample = sizeof(T) == 2 ? std::min(round_up(ceil_div(span.width, 16), 64), span.width) : span.width;
   for (int64_t index = span.first; index < span.last; ++index) {
     const Row row(span, index);
     const T* x = inputs + row.start;
-    const Moments moments = moments_of(row, x, outputs + row.start, per_column, eps);
+    const Moments moments = moments_of(row, sample, x, outputs + row.start, per_column, eps);
     if (saved) saved[index] = moments;
     row.for_each([&](auto place) HK_LAMBDA {
       const Floats normal = (place.read(x) - moments.mean) * moments.scale;

@@ -48,6 +48,13 @@ class Row {
   HK_INLINE Row(const Span& span, int64_t index)
       : start(index * span.width), width_(span.width), to_end_((span.last - index) * span.width) {}
 
+  // Its first `count` elements, as a row.
+  HK_INLINE Row head(int64_t count) const {
+    Row row = *this;
+    row.width_ = count;
+    return row;
+  }
+
   // Calls body(place) for each vector, where place is a Whole or the Rest.
   template <class Body>
   HK_INLINE void for_each(Body body) const {
@@ -105,5 +112,5 @@ class Row {
 
   static constexpr int64_t kFarthest = 1 << 15;
 
-  const int64_t width_, to_end_;
+  int64_t width_, to_end_;
 };

@@ -110,7 +110,7 @@ class SideOfChunk {
     repeat<kBands>([&](int band) { write_band(tile, band, read_interleaved_band<T>(tile, band)); });
   }
 
-  // The state of the head after that comes to L2.
+  // Starts on the next head's operands, and brings the state of the one after it to L2.
   __device__ __forceinline__ void fetch_after(const Chunk& chunk, int end) {
     value_reader_.move(kQueries ? pairs_.grad_o.head_stride : problem_.x.head_stride);
     make_tables(chunk_of(chunk.head + 1), end);
