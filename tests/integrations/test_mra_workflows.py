@@ -61,11 +61,12 @@ def test_compiled_model_matches_eager(device):
 @pytest.mark.usefixtures("everywhere")
 @torch.no_grad()
 def test_compiled_model_follows_lengths_and_the_switch():
+    """The count of graphs rules out a break. `fullgraph` would too, but torch 2.11 can't trace the stock code whole."""
     graphs = []
     torch.compiler.reset()
     model = tiny_mra("MraModel", num_hidden_layers=1)
     stock, ours = copy.deepcopy(model), fused(model)
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     hub_kernels.enable()
     for length in (40, 70, 128):
         ids = batch([length, length])["input_ids"]
