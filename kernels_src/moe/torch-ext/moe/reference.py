@@ -75,7 +75,7 @@ class _Blocks:
     def __init__(self, ids: Tensor, experts: int) -> None:
         place, counts = _sort(ids, experts)
         self.size = (ids.shape[0] + experts - 1) // experts
-        most_blocks = torch.sym_min(ids.shape[0], 2 * experts)
+        most_blocks = min(ids.shape[0], 2 * experts)  # torch 2.11 can't trace `sym_min` of two plain numbers
         blocks = (counts + self.size - 1) // self.size
         block_ends = blocks.cumsum(0)
         padding_before = (block_ends - blocks) * self.size - (counts.cumsum(0) - counts)
