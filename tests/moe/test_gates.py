@@ -55,6 +55,17 @@ def test_gate_clamped_at_ten_with_pre_activations_of_fifty(device, dtype, clamp_
     check(layer)
 
 
+def test_gradient_at_a_clamps_limit_is_torchs(device, dtype):
+    """The projections are identities, so the gate sees the inputs themselves."""
+    pre = torch.tensor([[2, 1, 1, 3, 2, 1, 1, 1, 1, 2, -2, 1, 2, 3, -3, 1]], device=device, dtype=dtype)
+    ours, exact = pre.clone().requires_grad_(), pre.double().requires_grad_()
+    eye, ids = torch.eye(16, device=device, dtype=dtype)[None], pre.new_zeros(1, 1, dtype=torch.int64)
+    out = ops.moe_experts(ours, eye, eye[..., :8].contiguous(), ids, pre.new_ones(1, 1), activation=ops.ClampedGate(2))
+    out.sum().backward()
+    (F.silu(exact[:, :8].clamp(max=2)) * exact[:, 8:].clamp(-2, 2)).sum().backward()
+    torch.testing.assert_close(ours.grad, exact.grad.to(dtype))
+
+
 @pytest.mark.parametrize("activation", FUNCTIONS)
 def test_activation_point_by_point(device, dtype, activation):
     """With identity weights the layer is the activation itself, far into both tails."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._ops import ops
-from .gates import NO_GATE, GateArguments
+from .gates import NO_GATE, GateArguments, backward_arguments
 
 Routing = tuple[Tensor, Tensor, Tensor]  # offsets, row_slot, slot_row: see moe.h
 _NARROWEST = 8  # the least width that the kernels take
@@ -65,7 +65,7 @@ class Down(torch.autograd.Function):
         *routing: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(pre, weight, bias, scores, *routing)
-        ctx.gate, ctx.transposed = gate, weight.stride(2) != 1
+        ctx.gate, ctx.transposed = backward_arguments(gate), weight.stride(2) != 1
         out: Tensor = ops.down(pre if act is None else act, weight, bias, scores, *routing)
         return out
 

@@ -40,6 +40,9 @@ _UNGATED, _HALVES, _INTERLEAVED = range(3)
 GateArguments = tuple[int, int, float, float, float]
 NO_GATE: GateArguments = (_NUMBERS["identity"], _UNGATED, 1.0, 0.0, 0.0)
 
+# At a clamp's limit the kernels pass the gradient, as torch did before 2.14. A limit one fp32 step lower stops it.
+_BACKWARD_LIMIT_SCALE = 1 - 2**-23 if torch.__version__ >= "2.14" else 1.0
+
 
 def check_activation(activation: Activation, gated: bool, interleaved: bool) -> None:
     if isinstance(activation, str):
@@ -65,6 +68,11 @@ def gate_arguments(activation: str | ClampedGate, gated: bool, interleaved: bool
         return _NUMBERS[activation], gating, 1.0, 0.0, 0.0
     number = _CLAMPED_OUTPUT if activation.clamp_output else _CLAMPED_INPUT
     return number, gating, float(activation.alpha), float(activation.limit), float(activation.up_offset)
+
+
+def backward_arguments(gate: GateArguments) -> GateArguments:
+    activation, gating, alpha, limit, up_offset = gate
+    return activation, gating, alpha, limit * _BACKWARD_LIMIT_SCALE, up_offset
 
 
 def apply_gate(pre: Tensor, activation: Activation, gated: bool, interleaved: bool) -> Tensor:
