@@ -1,14 +1,29 @@
-"""Compares our experts function with a family's own loop over experts."""
+"""Compares a switched model, or our experts function, with the stock one."""
 
 import copy
+import pickle
 
 import torch
+
+import hub_kernels
 
 
 def error(got, expected):
     """Relative to the whole tensor's size, so that zeros or a wrong scale never pass."""
     expected = expected.double()
     return ((got.double() - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def enable_without_a_trace(model, tmp_path):
+    """Switches the model, checks that what it saves doesn't show that, and returns its pickle."""
+    model.save_pretrained(tmp_path / "stock")
+    hub_kernels.enable(model)
+    model.save_pretrained(tmp_path / "ours")
+    for path in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "ours" / path.name).read_bytes() == path.read_bytes()
+    data = pickle.dumps(model)
+    assert b"hub_kernels" not in data
+    return data
 
 
 def results(module, out, **inputs):

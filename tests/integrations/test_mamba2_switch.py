@@ -13,6 +13,7 @@ import hub_kernels
 from hub_kernels.integrations.ssm import switch
 
 from ..harness import run_python
+from .compare import enable_without_a_trace
 from .families import tokens
 from .mamba2_models import mixers_of, stock
 
@@ -54,13 +55,7 @@ def test_one_model_is_switched_on_while_the_rest_stay_off():
 
 def test_saved_files_and_pickles_hold_no_trace(tmp_path):
     model = stock()
-    model.save_pretrained(tmp_path / "stock")
-    hub_kernels.enable(model)
-    model.save_pretrained(tmp_path / "ours")
-    for path in (tmp_path / "stock").iterdir():
-        assert (tmp_path / "ours" / path.name).read_bytes() == path.read_bytes()
-    data = pickle.dumps(model)
-    assert b"hub_kernels" not in data
+    data = enable_without_a_trace(model, tmp_path)
     assert uses_ours(model, pickle.loads(data)) == [True, False]
 
 

@@ -15,7 +15,7 @@ import hub_kernels
 from hub_kernels.integrations.mra import forward, switch
 
 from ..harness import run_python
-from .compare import error
+from .compare import enable_without_a_trace, error
 from .families import tiny_lm
 from .mra_models import batch, fused, no_stock_kernel, tiny_mra  # noqa: F401 (one is a fixture)
 
@@ -93,13 +93,7 @@ def test_a_subclass_and_a_changed_budget():
 
 def test_saved_files_and_pickles_hold_no_trace(tmp_path):
     model = tiny_mra()
-    model.save_pretrained(tmp_path / "stock")
-    hub_kernels.enable(model)
-    model.save_pretrained(tmp_path / "ours")
-    for path in (tmp_path / "stock").iterdir():
-        assert (tmp_path / "ours" / path.name).read_bytes() == path.read_bytes()
-    data = pickle.dumps(model)
-    assert b"hub_kernels" not in data
+    data = enable_without_a_trace(model, tmp_path)
     assert uses_ours(model, pickle.loads(data)) == [True, False]
     hub_kernels.enable()
     assert uses_ours(pickle.loads(data)) == [True]
