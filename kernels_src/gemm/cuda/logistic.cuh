@@ -11,7 +11,7 @@ __device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1 + f
 // exp(-|x|)
 __device__ __forceinline__ float tail_of(float x) { return fast_exp2(-kLog2E * fabsf(x)); }
 
-// Four sigmoids with one reciprocal, since special functions are what bounds an epilogue. A NaN spoils only its own.
+// Four sigmoids in five special-function instructions instead of eight. A NaN spoils only its own.
 __device__ __forceinline__ void sigmoids(float& a, float& b, float& c, float& d) {
   const auto below = [](float x) { return 1 + fminf(tail_of(x), 1); };
   const auto above = [](float x, float inverse) { return x > 0 ? inverse : tail_of(x) * inverse; };

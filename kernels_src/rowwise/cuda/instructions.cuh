@@ -5,7 +5,7 @@
 
 namespace hk::rowwise {
 
-// For a row. It has no hint, since those that spare L1 also lower the line's rank in L2, and cost 3% of the bandwidth.
+// For a row. It has no hint, since L1::no_allocate costs up to 3% of the bandwidth on an H100.
 __device__ __forceinline__ uint4 load_streamed(const void* address) {
   uint4 v;
   asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));

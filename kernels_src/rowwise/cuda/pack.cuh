@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cuda/launch.cuh"
-#include "common/cuda/numeric.cuh"
+#include "common/cuda/packed.cuh"
 #include "instructions.cuh"
 
 namespace hk::rowwise {
@@ -19,7 +19,7 @@ struct Vector {
   static __device__ __forceinline__ Vector reused(const T* from) { return {load_reused(from)}; }
 
   static __device__ __forceinline__ Vector ones() {
-    constexpr uint32_t kWord = kSize == 4 ? 0x3f800000 : kIsBFloat16<T> ? 0x3f803f80 : 0x3c003c00;
+    constexpr uint32_t kWord = kSize == 4 ? 0x3f800000 : Packed<T>::kOnes;
     return {{kWord, kWord, kWord, kWord}};
   }
 

@@ -199,10 +199,6 @@ __global__ void __launch_bounds__(kThreads, 1) grad_products(const __grid_consta
   cluster_sync();  // the other block may still signal this one's barriers
 }
 
-CUtensorMap map_of(const Factor& factor) {
-  return sm90::map_of(factor.data, factor.lines, factor.length, factor.stride);
-}
-
 }  // namespace
 
 bool in_one_pass(const Launcher& launch, const GradProducts& products) {

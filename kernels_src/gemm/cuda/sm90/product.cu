@@ -18,7 +18,7 @@ struct ProductTiles : Factors {
     const bool narrow = product.out.dtype != Dtype::kFloat32 && product.out.row_major();
     by_tma = narrow && lines.aligned() && product.cols % 8 == 0;
     by_blocks = by_tma || (narrow && product.epilogue.beta.value == 0);
-    if (by_tma) out = map_of(lines.data, lines.lines, lines.length, lines.stride);
+    if (by_tma) out = map_of(lines);
   }
 
   __device__ __forceinline__ int result_stages() const { return by_blocks ? 2 : 1; }

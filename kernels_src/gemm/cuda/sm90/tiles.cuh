@@ -35,6 +35,10 @@ inline CUtensorMap map_of(const void* data, int64_t lines, int64_t length, int64
   return tensor_map(data, {1, lines, length, lines * stride, stride}, 64);
 }
 
+inline CUtensorMap map_of(const Factor& factor) {
+  return map_of(factor.data, factor.lines, factor.length, factor.stride);
+}
+
 inline int cluster_for(int64_t cols) { return cols > kTileWidth ? 2 : 1; }
 
 // The part of a problem for common/cuda/sm90/gemm.cuh that doesn't depend on what becomes of the sums.
@@ -48,8 +52,8 @@ struct Factors {
   int cluster, row_tiles, col_tiles, all_steps, splits;
 
   Factors(const Factor& a, const Factor& b, int rows, int cols, int steps, int splits)
-      : a(map_of(a.data, a.lines, a.length, a.stride)),
-        b(map_of(b.data, b.lines, b.length, b.stride)),
+      : a(map_of(a)),
+        b(map_of(b)),
         major_a(a.major),
         major_b(b.major),
         cluster(cluster_for(cols)),
