@@ -13,6 +13,8 @@ from .cases import OPS, assert_matches, random_case
 # Teams of each size, with and without a last team that lacks a row; one batch and several; aligned and not.
 NARROW = [(1,), (3, 1), (5, 2), (70, 7), (131, 8), (9, 13), (2, 3, 5, 24), (37, 64), (11, 197), (33, 256), (13, 768)]
 WIDE = [(7, 1001), (5, 2560), (3, 4096), (3, 8192), (3, 8200), (2, 9001), (3, 20488), (2, 65536), (2, 70_003)]
+# Softmax has a kernel of its own for up to six vectors a thread.
+AROUND_SIX_VECTORS = [(9, 384), (9, 392), (9, 776), (5, 1536), (5, 1544), (3, 2304), (3, 4608), (3, 4616)]
 
 
 def check(case):
@@ -25,7 +27,7 @@ def check(case):
 
 @pytest.mark.parametrize("op", OPS)
 def test_widths(device, dtype, op):
-    for shape in (*NARROW, *WIDE, (2, 140_000)):
+    for shape in (*NARROW, *WIDE, *AROUND_SIX_VECTORS, (2, 140_000)):
         check(random_case(op, device, dtype, *shape))
 
 
@@ -85,6 +87,14 @@ def test_relu_around_the_blocks_of_its_mask(device, dtype):
     torch.set_num_threads(3)
     for count in (511, 512, 513, 1024, 2**17 - 1, 2**17 + 1):
         check(random_case("relu", device, dtype, count))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("extra", [-3, 3])
+def test_relu_around_the_size_of_a_short_pass(device, dtype, extra):
+    x = torch.randn(64 * 2**20 // dtype.itemsize + extra, device=device, dtype=dtype)
+    with poisoned_memory():
+        assert torch.equal(ops.relu(x).double(), x.double().clamp(min=0))
 
 
 @pytest.mark.cpu_only

@@ -65,6 +65,30 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_kernel(Rows rows, Teams t
   }
 }
 
+// So many vectors fit a thread's registers in fp32, with this many small blocks on a multiprocessor.
+constexpr int kShortPacks = 6, kShortBlocks = 7;
+
+// The same for aligned rows of one such batch. It keeps the exponentials instead of computing them twice.
+template <class T>
+__global__ void __launch_bounds__(kSmallBlock, kShortBlocks)
+    short_softmax_kernel(Rows rows, Teams teams, const T* x, T* out) {
+  Team team(teams);
+  const Walk<Vector<T>, kShortPacks> walk(team, team.row < rows.count ? rows.width : 0);
+  const int64_t start = team.row * unsigned(rows.width);
+  Vector<T> held[kShortPacks];
+  follow_previous_kernel();
+
+  walk.load(held, x + start);
+  float weights[kShortPacks][Vector<T>::kSize], peak = -FLT_MAX, sum = 0;
+  walk.for_each_element([&](int k, int i) { peak = fmaxf(peak, weights[k][i] = held[k][i]); });
+  peak = team.max(peak);
+  walk.for_each_element([&](int k, int i) { sum += weights[k][i] = exp_below(weights[k][i], peak); });
+  const float scale = __fdividef(1, team.sum(sum));
+  walk.for_each_pack([&](int k, int column) {
+    Vector<T>::store(at(out + start, column), [&](int i) { return weights[k][i] * scale; });
+  });
+}
+
 // grad_x = out * (grad_out - sum(grad_out * out))
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -104,7 +128,10 @@ void softmax(Context& context, const Rows& rows, const void* x, void* out) {
   const Launcher launch(context);
   with_type(rows.dtype, [&]<class T>(T) {
     const Teams teams = Cut<T>::teams(rows, kHeldPacks);
-    launch(softmax_kernel<T>, teams.one_for_each(rows), rows, teams, static_cast<const T*>(x), static_cast<T*>(out));
+    const bool is_short = rows.width % Vector<T>::kSize == 0 && teams.threads <= kSmallBlock &&
+                          rows.width <= teams.threads * kShortPacks * Vector<T>::kSize;
+    launch(is_short ? short_softmax_kernel<T> : softmax_kernel<T>, teams.one_for_each(rows), rows, teams,
+           static_cast<const T*>(x), static_cast<T*>(out));
   });
 }
 

@@ -11,7 +11,7 @@
 
 namespace hk::rowwise {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 1024, kSmallBlock = 4 * kWarpSize;
 
 // How many 16-byte vectors a thread holds: 32 of its 64 registers. So 128 KiB can be on their way to a multiprocessor,
 // and while one block computes a row of 64 KiB, another loads.
@@ -35,7 +35,7 @@ struct Teams {
   Teams(int threads, int count) : threads(threads), count(count), inverse(ceil_div(1 << kShift, threads)) {}
 
   // Small blocks, so that some load while others compute.
-  explicit Teams(int threads) : Teams(threads, std::max(1, 4 * kWarpSize / threads)) {}
+  explicit Teams(int threads) : Teams(threads, std::max(1, kSmallBlock / threads)) {}
 
   int block_threads() const { return threads * count; }
   Grid one_for_each(const Rows& rows) const { return {ceil_div(rows.count, count), block_threads()}; }
