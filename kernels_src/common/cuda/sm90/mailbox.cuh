@@ -34,13 +34,17 @@ class TileMailbox {
 
   __device__ __forceinline__ void release() { emptied_.arrive_at(0); }
 
-  // Peeks and releases for a whole warp. The shuffles tell the compiler that all lanes agree.
+  // Peeks and releases for a whole warp. Only the lane that releases reads, so racecheck sees the order too. A branch
+  // around the wait would hide from the compiler that all lanes agree, which the shuffles tell it.
   __device__ __forceinline__ Tile take(int round) {
-    Tile tile = peek(round);
+    const bool reads = threadIdx.x % kWarpSize == 0;
+    filled_.wait_for_writes(round % 2);
+    Tile tile{};
+    if (reads) tile = tile_;
     int* words = reinterpret_cast<int*>(&tile);
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = __shfl_sync(kAllLanes, words[i], 0);
-    if (threadIdx.x % kWarpSize == 0) release();
+    if (reads) release();
     return tile;
   }
 
