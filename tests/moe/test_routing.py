@@ -47,9 +47,10 @@ def test_empty_experts_get_gradients_of_exactly_zero(device, dtype):
         assert [bool(grad.any()) for grad in results[name]] == [True, False, True, False, True]
 
 
-@sizes
-def test_unused_experts_and_tokens_are_not_read_into_the_result(device, dtype, tokens):
-    layer = random_layer(device, dtype, tokens=tokens, experts=16, top_k=3)
+@pytest.mark.parametrize("activation", ["silu", "gelu"])  # Hopper fuses the backward of the first
+@pytest.mark.parametrize("tokens", [2, 40, 900], ids=["decode", "batch", "tall"])
+def test_unused_experts_and_tokens_are_not_read_into_the_result(device, dtype, tokens, activation):
+    layer = random_layer(device, dtype, tokens=tokens, experts=16, top_k=3, activation=activation)
     layer.ids |= 1
     layer.ids[0] = -1
     clean = {"inference": layer(), **layer.results()}
@@ -57,6 +58,13 @@ def test_unused_experts_and_tokens_are_not_read_into_the_result(device, dtype, t
         layer.tensors[name][::2] = math.nan
     layer.tensors["hidden"][0] = layer.grad_out[0] = math.nan
     assert_same_bits({"inference": layer(), **layer.results()}, clean)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_a_score_of_zero_has_a_gradient(device, dtype, activation):
+    layer = random_layer(device, dtype, inner=328, counts=[300, 0, 141, 9], activation=activation)
+    layer.tensors["top_k_weights"][:, 0] = 0
+    assert check(layer)["top_k_weights"][:, 0].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 2), (3, 0)], ids=["no tokens", "no choices"])

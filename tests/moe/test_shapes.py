@@ -32,8 +32,10 @@ def test_long_sums(device, hidden, inner, rows, transposed):
 
 
 @pytest.mark.parametrize("rows", ROWS)
-@pytest.mark.parametrize("options", [{"interleaved": True, "transposed": True}, {"gated": False}], ids=str)
-def test_other_gatings_over_several_tiles(device, dtype, options, rows):
+@pytest.mark.parametrize(
+    "options", [{"interleaved": True, "transposed": True}, {"gated": False}, {"activation": "gelu"}], ids=str
+)
+def test_other_gates_over_several_tiles(device, dtype, options, rows):
     check(random_layer(device, dtype, hidden=136, inner=584, bias=True, **options, **ROWS[rows]))
 
 

@@ -70,6 +70,14 @@ __device__ __forceinline__ uint32_t swizzled(int row, int chunk) {
   return row * kSwizzleBytes + (chunk ^ row % 8) * 16;
 }
 
+// After this and a barrier, TMA and wgmma see what the thread has written to a tile. It may wait for the thread's
+// accesses to global memory too, so start those afterwards.
+__device__ __forceinline__ void publish_tiles() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // A GEMM's operands come in blocks of 64 x 64. A step of its reduction is one block deep, and takes four slices.
 constexpr int kBlockBytes = kSwizzleWidth * kSwizzleBytes;
 constexpr int kStepDepth = 64, kSliceDepth = 16;

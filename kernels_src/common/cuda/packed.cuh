@@ -30,22 +30,28 @@ __device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
   return matrix;
 }
 
-// Writes four matrices, or their transposes, to shared memory. row_address(matrix, row) says where 16 bytes go.
-template <bool kTransposed = false, class RowAddress>
-__device__ __forceinline__ void write_matrices(const uint32_t (&matrices)[4], RowAddress row_address) {
-  const int lane = threadIdx.x % kWarpSize;
-#if __CUDA_ARCH__ >= 900
+// From Hopper on: writes four matrices, or their transposes, to shared memory. Lane l gives the address of row l % 8 of
+// matrix l / 8.
+template <bool kTransposed>
+__device__ __forceinline__ void write_matrices_at(uint32_t address, const uint32_t (&matrices)[4]) {
 #define HK_STMATRIX(FORM)                                                                                 \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])                     \
                : "memory")
-  const uint32_t address = row_address(lane / 8, lane % 8);
   if constexpr (kTransposed) {
     HK_STMATRIX(".trans");
   } else {
     HK_STMATRIX("");
   }
 #undef HK_STMATRIX
+}
+
+// The same on any GPU. row_address(matrix, row) says where 16 bytes go.
+template <bool kTransposed = false, class RowAddress>
+__device__ __forceinline__ void write_matrices(const uint32_t (&matrices)[4], RowAddress row_address) {
+  const int lane = threadIdx.x % kWarpSize;
+#if __CUDA_ARCH__ >= 900
+  write_matrices_at<kTransposed>(row_address(lane / 8, lane % 8), matrices);
 #else
 #pragma unroll
   for (int matrix = 0; matrix < 4; ++matrix) {

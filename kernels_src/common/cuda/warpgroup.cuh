@@ -138,14 +138,6 @@ struct RowDots {
   }
 };
 
-// After this and a barrier, products see what the thread has written to shared memory. It may wait for the thread's
-// accesses to global memory too, so start those afterwards.
-__device__ __forceinline__ void publish_tiles() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
-
 __device__ __forceinline__ void share_tiles() {
   publish_tiles();
   __syncthreads();

@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 }  // namespace
 
-void gate_backward(const Launcher& launch, const Matrix& pre, const Routing& routing, const Scores& scores,
-                   const Gate& gate, const Matrix& grad_pre, const Matrix& scaled_act, float* grad_scores) {
+void gate_backward(const Launcher& launch, const GateBackward& operands, const Routing& routing) {
+  const auto [pre, scores, gate, grad_pre, scaled_act, grad_scores] = operands;
   with_half_type(pre.dtype, [&](auto type) {
     using T = decltype(type);
     const auto kernel = gate.gating == Gating::kNone     ? gate_backward_rows<T, Gating::kNone>

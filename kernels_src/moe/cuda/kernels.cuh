@@ -12,14 +12,27 @@ inline Matrix scratch_matrix(Context& context, int64_t rows, int64_t cols, Dtype
   return {context.scratch_bytes(rows * cols * size_of(dtype)), rows, cols, dtype};
 }
 
-// One grouped GEMM: pre[row] = weights[expert] @ input[row or its token] + bias[expert], act[row] = gate(pre[row]).
-struct Projection {
+// One grouped GEMM: weights[expert] @ input[row or its token], for each row.
+struct RowOperands {
   Matrix input;
   bool gathers;  // whether input has one row a token
   Weights weights;
-  Gate gate;
-  Matrix act, pre;    // pre.data may be null
   int* tile_counter;  // zero on entry
+};
+
+// pre[row] = that product + bias[expert], act[row] = gate(pre[row]).
+struct Projection : RowOperands {
+  Gate gate;
+  Matrix act, pre;  // pre.data may be null
+};
+
+// The operands of moe.h's down_backward, but for those of its product.
+struct GateBackward {
+  Matrix pre;
+  Scores scores;
+  Gate gate;
+  Matrix grad_pre, scaled_act;
+  float* grad_scores;
 };
 
 // The operands of moe.h's weight_grad.
@@ -42,8 +55,7 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
             const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out);
 
 // The row-wise part of moe.h's down_backward. On entry scaled_act holds g.
-void gate_backward(const Launcher& launch, const Matrix& pre, const Routing& routing, const Scores& scores,
-                   const Gate& gate, const Matrix& grad_pre, const Matrix& scaled_act, float* grad_scores);
+void gate_backward(const Launcher& launch, const GateBackward& operands, const Routing& routing);
 
 // The GEMMs, once a tier.
 namespace sm80 {
@@ -55,6 +67,10 @@ namespace sm90 {
 template <class T>
 void project(const Launcher& launch, const Projection& projection, const Routing& routing);
 void weight_grad(const Launcher& launch, const WeightGrad& operands, const Routing& routing);
+
+// All of down_backward, for SiLU with Gating::kHalves.
+void swiglu_backward(const Launcher& launch, const Matrix& grad_out, const Weights& weights,
+                     const GateBackward& operands, const Routing& routing);
 }  // namespace sm90
 
 template <class T>

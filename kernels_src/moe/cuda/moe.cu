@@ -25,7 +25,7 @@ void project(const Launcher& launch, const Projection& projection, const Routing
 void project_and_combine(const Launcher& launch, const Matrix& act, const Weights& weights, const Routing& routing,
                          const Scores& scores, const Matrix& out, int* tile_counter) {
   const Matrix rows = scratch_matrix(launch.context, routing.rows(), out.cols, out.dtype);
-  project(launch, {act, false, weights, Gate{}, rows, Matrix{}, tile_counter}, routing);
+  project(launch, {{act, false, weights, tile_counter}, Gate{}, rows, Matrix{}}, routing);
   combine(launch, rows, routing, scores, out);
 }
 
@@ -44,7 +44,7 @@ void route(Context& context, const Choices& choices, const Routing& routing) {
 void up(Context& context, const Matrix& hidden, const Weights& weights, const Routing& routing, const Gate& gate,
         const Matrix& act, const Matrix& pre) {
   const Launcher launch(context);
-  project(launch, {hidden, true, weights, gate, act, pre, launch.zeros<int>(1)}, routing);
+  project(launch, {{hidden, true, weights, launch.zeros<int>(1)}, gate, act, pre}, routing);
 }
 
 void down(Context& context, const Matrix& act, const Weights& weights, const Routing& routing, const Scores& scores,
@@ -67,7 +67,7 @@ void experts(Context& context, const Matrix& hidden, const Weights& up_weights, 
   const Matrix act = scratch_matrix(context, routing.rows(), down_weights.in, out.dtype);
 
   sort_slots(launch, choices, routing, tile_counters);
-  project(launch, {hidden, true, up_weights, gate, act, Matrix{}, tile_counters}, routing);
+  project(launch, {{hidden, true, up_weights, tile_counters}, gate, act, Matrix{}}, routing);
   project_and_combine(launch, act, down_weights, routing, scores, out, tile_counters + 1);
 }
 
@@ -75,8 +75,14 @@ void down_backward(Context& context, const Matrix& grad_out, const Weights& weig
                    const Routing& routing, const Scores& scores, const Gate& gate, const Matrix& grad_pre,
                    const Matrix& scaled_act, float* grad_scores) {
   const Launcher launch(context);
-  project(launch, {grad_out, true, weights, Gate{}, scaled_act, Matrix{}, launch.zeros<int>(1)}, routing);
-  gate_backward(launch, pre, routing, scores, gate, grad_pre, scaled_act, grad_scores);
+  const GateBackward operands{pre, scores, gate, grad_pre, scaled_act, grad_scores};
+#ifdef HK_TIER_SM90A
+  if (launch.sm90a && gate.activation == Activation::kSilu && gate.gating == Gating::kHalves) {
+    return sm90::swiglu_backward(launch, grad_out, weights, operands, routing);
+  }
+#endif
+  project(launch, {{grad_out, true, weights, launch.zeros<int>(1)}, Gate{}, scaled_act, Matrix{}}, routing);
+  gate_backward(launch, operands, routing);
 }
 
 void weight_grad(Context& context, const Matrix& by_row, const Matrix& by_token, const Routing& routing,

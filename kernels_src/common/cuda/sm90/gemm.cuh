@@ -6,7 +6,7 @@
 //   gathers()                      whether `b` comes from gather() instead of load()
 //   steps(tile), result_stages()   how many stages a tile takes for operands and for results
 //   load(Loader&, tile, step), gather(Gatherer&, tile), consume(Consumer&, tile), store(Storer&, tile)
-//   load_results(Loader&, tile, i) optional: takes the ith result stage, and may fill it with what is there now
+//   load_results(Loader&, tile, i) optional: takes the ith result stage, and may fill it with values for the epilogue
 #pragma once
 
 #include "common/cuda/sm90/pipeline.cuh"

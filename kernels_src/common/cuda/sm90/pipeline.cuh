@@ -17,6 +17,10 @@ constexpr int kBlocksOfA = 2 * kConsumers;
 constexpr int kTileHeight = kBlocksOfA * 64;
 constexpr int kStages = 4;
 
+// Within the warpgroup.
+__device__ __forceinline__ int own_warp() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
+__device__ __forceinline__ int own_lane() { return threadIdx.x % kWarpSize; }
+
 // A consumer's results fill its half of a stage first, and then a spare area of its own.
 constexpr int kResultBytesInStage = 24 * 1024;
 
@@ -110,15 +114,12 @@ class Loader : public Role<Ring> {
     this->advance();
   }
 
-  // The same, with each consumer's first blocks loaded from corner(consumer, block). They must fit in the stage.
-  template <class Locate>
-  __device__ __forceinline__ void fill_results(const CUtensorMap& map, int blocks, Locate corner) {
+  // The same, but load(consumer, address, barrier) first brings this many bytes to each consumer's half of the stage.
+  template <class Load>
+  __device__ __forceinline__ void fill_results(int bytes, Load load) {
     this->wait_until_free();
-    this->loaded().arrive_expecting(kConsumers * blocks * kBlockBytes);
-    for (int i = 0; i < kConsumers * blocks; ++i) {
-      const int consumer = i / blocks, block = i % blocks;
-      load_box(this->results(consumer).in_stage + block * kBlockBytes, map, corner(consumer, block), this->loaded());
-    }
+    this->loaded().arrive_expecting(kConsumers * bytes);
+    repeat<kConsumers>([&](int consumer) { load(consumer, this->results(consumer).in_stage, this->loaded()); });
     this->advance();
   }
 };
@@ -196,7 +197,7 @@ class Consumer : public Role<Ring> {
     this->wait_until_loaded();
     if (uses_spare) this->spare_free(id).wait();
     write(this->results(id));
-    publish_to_tma();
+    publish_tiles();
     this->results_ready(id).signal();
     this->advance();
   }

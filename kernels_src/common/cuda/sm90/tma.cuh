@@ -74,7 +74,8 @@ __device__ __forceinline__ void load_box(uint32_t tile, const CUtensorMap& map, 
 }
 
 // The coordinates are in the order of the map's axes.
-__device__ __forceinline__ void load_box_5d(uint32_t tile, const CUtensorMap& map, const int (&at)[5], Barrier& barrier) {
+__device__ __forceinline__ void load_box_5d(uint32_t tile, const CUtensorMap& map, const int (&at)[5],
+                                            Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
@@ -92,9 +93,6 @@ __device__ __forceinline__ void load_box_for_pair(uint32_t tile, const CUtensorM
       : "r"(tile), "l"(&map), "r"(at.col), "r"(at.row), "r"(at.batch), "r"(barrier.address()), "h"(uint16_t(0b11))
       : "memory");
 }
-
-// Each thread that wrote part of a tile calls this before the tile is stored.
-__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t tile) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/cuda/memory.cuh"
-#include "common/cuda/numeric.cuh"
+#include "common/cuda/packed.cuh"
 
 namespace hk::sm90 {
 
@@ -39,17 +39,8 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 // of row l % 8 of matrix l / 8. Odd matrices hold the sums' lower eight rows, and the last two their right half.
 template <class T, bool kTransposed>
 __device__ __forceinline__ void store_matrices(uint32_t address, const float* sums) {
-  const uint32_t a = pack<T>(sums[0], sums[1]), b = pack<T>(sums[2], sums[3]);
-  const uint32_t c = pack<T>(sums[4], sums[5]), d = pack<T>(sums[6], sums[7]);
-  if constexpr (kTransposed) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
-                 "r"(b), "r"(c), "r"(d)
-                 : "memory");
-  } else {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a), "r"(b),
-                 "r"(c), "r"(d)
-                 : "memory");
-  }
+  const auto pair = [&](int i) { return pack<T>(sums[2 * i], sums[2 * i + 1]); };
+  write_matrices_at<kTransposed>(address, {pair(0), pair(1), pair(2), pair(3)});
 }
 
 // A warpgroup writes 64 x 64 sums, those from sums[0] on, to a block.

@@ -129,7 +129,7 @@ class Share {
     if (finish.stochastic) round_stochastically<T>(sums, finish, first_label(step), col_);
     results_free(id).wait();
     put_sums<T>(sums, shared_address(memory_.results));
-    publish_to_tma();
+    publish_tiles();
     results_ready(id).signal();
   }
 

@@ -29,7 +29,11 @@ struct ProductTiles : Factors {
 
   __device__ __forceinline__ void load_results(Loader<TileRing>& loader, const Tile& tile, int block) const {
     if (!by_tma || product.epilogue.beta.value == 0) return loader.leave_for_results();
-    loader.fill_results(out, 2, [&](int consumer, int right) { return corner(tile, consumer, block, right); });
+    loader.fill_results(2 * kBlockBytes, [&](int consumer, uint32_t target, Barrier& loaded) {
+      for (int right = 0; right < 2; ++right) {
+        load_box(target + right * kBlockBytes, out, corner(tile, consumer, block, right), loaded);
+      }
+    });
   }
 
   __device__ __forceinline__ void consume(Consumer<TileRing>& consumer, const Tile& tile) const {

@@ -24,8 +24,6 @@ struct alignas(16) Tile {
 using TileRing = Ring<Tile, kTileWidth>;
 
 // A thread's place among its consumer's sums.
-__device__ __forceinline__ int own_warp() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
-__device__ __forceinline__ int own_lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int first_row(const Tile& tile, int consumer, int block) {
   return tile.row + (2 * consumer + block) * 64;
 }

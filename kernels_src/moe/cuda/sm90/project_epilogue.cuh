@@ -3,19 +3,10 @@
 // The sums are only read here. A write would make the compiler move them, or serialise the products.
 #pragma once
 
-#include "common/cuda/sm90/pipeline.cuh"
 #include "cuda/gate.cuh"
-#include "cuda/row_tiles.cuh"
+#include "row_product.cuh"
 
 namespace hk::moe::sm90 {
-
-using namespace hk::sm90;
-
-constexpr int kMaxGroups = 9;  // the most for which the stages and the spare areas fit in shared memory
-constexpr int kGroupBytes = kGroupRows * kSwizzleBytes;
-constexpr int kSumsPerGroup = kGroupRows / 2;
-using RowSums = float[2][kMaxGroups * kSumsPerGroup];
-using RowRing = Ring<RowTile, kMaxGroups * kGroupRows>;
 
 // A thread's sums for one group of rows, in each of its two blocks.
 struct GroupSums {
@@ -53,8 +44,6 @@ struct GroupSums {
 
 template <class T>
 struct RowEpilogue {
-  // With Gating::kHalves the pre-activation is mapped as [2, rows, width], so that the columns past the end of the gate
-  // are dropped instead of landing on up's.
   CUtensorMap act, pre;
   const T* bias;
   Gate gate;
@@ -69,7 +58,7 @@ struct RowEpilogue {
     const int64_t out = halves() ? 2 * width : width;
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
-      const int row = weight_row(tile, 2 * consumer + block) + 16 * warp() + threadIdx.x % kWarpSize / 4;
+      const int row = weight_row(tile, 2 * consumer + block) + 16 * own_warp() + threadIdx.x % kWarpSize / 4;
       const T* values = bias + tile.expert * out + row;
       const float upper = row < out ? float(values[0]) : 0, lower = row + 8 < out ? float(values[8]) : 0;
 #pragma unroll
@@ -94,8 +83,6 @@ struct RowEpilogue {
   }
 
  private:
-  static __device__ __forceinline__ int warp() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
-
   __device__ __forceinline__ bool halves() const { return gate.gating == Gating::kHalves; }
   __device__ __forceinline__ int half(int block) const { return halves() ? block % 2 : 0; }
 
@@ -106,13 +93,6 @@ struct RowEpilogue {
 
   static __device__ __forceinline__ uint32_t group_address(const Results& results, int block, int group) {
     return results.at((block * kMaxGroups + group) * kGroupBytes);
-  }
-
-  // The thread's address for store_matrices within a group.
-  template <bool kSeparated>
-  static __device__ __forceinline__ uint32_t thread_offset() {
-    const int lane = threadIdx.x % kWarpSize, lower = lane / 8 % 2;
-    return swizzled(lane / 16 * 8 + lane % 8, kSeparated ? warp() + 4 * lower : 2 * warp() + lower);
   }
 
   // Three groups between branches give the scheduler independent work.
@@ -134,7 +114,7 @@ struct RowEpilogue {
         for (int block = 0; block < 2; ++block) {
 #pragma unroll
           for (float& value : part.values[block]) value = math.activate(value).value;
-          store_matrices<T, true>(group_address(results, block, group) + thread_offset<false>(), part.values[block]);
+          store_matrices<T, true>(group_address(results, block, group) + matrices_offset(), part.values[block]);
         }
       });
     });
@@ -149,7 +129,7 @@ struct RowEpilogue {
         auto& [gates, ups] = part.values;
 #pragma unroll
         for (int i = 0; i < kSumsPerGroup; ++i) gates[i] = math.activate(gates[i]).value * math.factor(ups[i]).value;
-        store_matrices<T, true>(group_address(results, 0, group) + thread_offset<kInterleaved>(), gates);
+        store_matrices<T, true>(group_address(results, 0, group) + matrices_offset<kInterleaved>(), gates);
       });
     });
   }

@@ -1,0 +1,136 @@
+// The grouped GEMM behind both projections and their input gradients, without an epilogue. `a` is the weights and `b`
+// the rows, because wgmma's `b` side has any width while its `a` side is fixed. So the sums are [feature, row].
+#pragma once
+
+#include "common/cuda/sm90/gemm.cuh"
+#include "cuda/row_tiles.cuh"
+#include "gather.cuh"
+
+namespace hk::moe::sm90 {
+
+using namespace hk::sm90;
+
+constexpr int kMaxGroups = 9;  // the most for which the stages and the spare areas fit in shared memory
+constexpr int kGroupBytes = kGroupRows * kSwizzleBytes;
+constexpr int kSumsPerGroup = kGroupRows / 2;
+using RowSums = float[2][kMaxGroups * kSumsPerGroup];
+using RowRing = Ring<RowTile, kMaxGroups * kGroupRows>;
+
+// The thread's address for transposed matrices within a group of rows. With kSpread, a warp's two halves of eight
+// features lie 32 apart.
+template <bool kSpread = false>
+__device__ __forceinline__ uint32_t matrices_offset() {
+  const int lane = threadIdx.x % kWarpSize, lower = lane / 8 % 2;
+  return swizzled(lane / 16 * 8 + lane % 8, kSpread ? own_warp() + 4 * lower : 2 * own_warp() + lower);
+}
+
+// For boxes of a group's rows. Several `halves` are mapped as [halves, rows, width], so that the columns past the end
+// of the gate are dropped instead of landing on up's. A box spans `box_halves` of them.
+inline CUtensorMap row_map(const Matrix& matrix, int halves = 1, int box_halves = 1) {
+  const int64_t width = matrix.cols / halves;
+  return tensor_map(matrix.data,
+                    {{width, 1, kSwizzleWidth}, {matrix.rows, matrix.cols, kGroupRows}, {halves, width, box_halves}});
+}
+
+inline CUtensorMap weight_map(const Weights& w) {
+  const TensorShape shape = w.transposed() ? TensorShape{w.experts, w.in, w.out, w.expert_stride, w.in_stride}
+                                           : TensorShape{w.experts, w.out, w.in, w.expert_stride, w.out_stride};
+  return tensor_map(w.data, shape, 64);
+}
+
+template <class T, Major kWeightMajor>
+struct RowProduct {
+  using Tile = RowTile;
+  static constexpr int kMaxWidth = kMaxGroups * kGroupRows;
+
+  CUtensorMap weights, rows;
+  const T* tokens;  // the input if it is gathered, else null
+  const int *offsets, *row_slot;
+  int* tile_counter;
+  int experts, top_k, depth, cluster;
+  TileOrder order;
+
+  RowProduct(const Launcher& launch, const RowOperands& operands, const Routing& routing)
+      : weights(weight_map(operands.weights)),
+        rows{},
+        tokens(nullptr),
+        offsets(routing.offsets),
+        row_slot(routing.row_slot),
+        tile_counter(operands.tile_counter),
+        experts(routing.experts),
+        top_k(routing.top_k),
+        depth(operands.weights.in),
+        // Sharing the weights between two blocks pays once an expert has more rows than one block takes.
+        cluster(routing.slots() > routing.experts * kMaxWidth ? 2 : 1),
+        order{.columns = int(ceil_div(operands.weights.out, kTileHeight)),
+              .cluster = cluster,
+              .band = 8,
+              .by_size = depth >= 8192 && routing.slots() >= 1024 * routing.experts} {
+    if (!operands.gathers) {
+      rows = row_map(operands.input);
+    } else if (repays_gathering_first(operands.weights.out, routing)) {
+      const Matrix gathered = scratch_matrix(launch.context, routing.rows(), depth, operands.input.dtype);
+      gather_rows(launch, operands.input, 0, routing, gathered);
+      rows = row_map(gathered);
+    } else {
+      tokens = static_cast<const T*>(operands.input.data);
+    }
+  }
+
+  __device__ __forceinline__ auto tile_order() const { return RowTileWalk<kMaxGroups>(offsets, experts, order); }
+  __device__ __forceinline__ bool gathers() const { return tokens != nullptr; }
+  __device__ __forceinline__ int steps(const Tile&) const { return ceil_div(unsigned(depth), kStepDepth); }
+
+  // weight_row(block) is where one of the tile's four blocks begins in the expert's weights.
+  template <class Locate>
+  __device__ __forceinline__ void load_operands(Loader<RowRing>& loader, const Tile& tile, int step,
+                                                Locate weight_row) const {
+    const int col = step * kStepDepth, groups = gathers() ? 0 : tile.groups;
+    loader.load_a(weights, groups * kGroupBytes, [&](int block) {
+      const int row = weight_row(block);
+      return kWeightMajor == Major::kDepth ? Corner{tile.expert, row, col} : Corner{tile.expert, col, row};
+    });
+#pragma unroll 1
+    for (int group = 0; group < groups; ++group) {
+      loader.load_b(group * kGroupBytes, rows, {0, tile.first_row + group * kGroupRows, col});
+    }
+  }
+
+  // Eight threads copy the 128 bytes of a row, so the warpgroup copies a group at once. Padding rows repeat token 0;
+  // nothing reads their results.
+  __device__ __forceinline__ void gather(Gatherer<RowRing>& gatherer, const Tile& tile) const {
+    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    uint32_t token[kMaxGroups];
+#pragma unroll
+    for (int i = 0; i < kMaxGroups; ++i) {
+      token[i] = i < tile.groups ? max(row_slot[tile.first_row + i * kGroupRows + row], 0) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxGroups; ++i) token[i] /= top_k;
+
+#pragma unroll 1
+    for (int col = chunk * kVectorSize; col < steps(tile) * kStepDepth; col += kStepDepth) {
+      const bool inside = col < depth;
+      const char* source = reinterpret_cast<const char*>(tokens + (inside ? col : 0));
+      gatherer.step([&](uint32_t b) {
+#pragma unroll
+        for (int i = 0; i < kMaxGroups; ++i) {
+          const char* address = row_address(source, token[i], depth * sizeof(T));
+          if (i < tile.groups) copy_async(b + i * kGroupBytes + swizzled(row, chunk), address, inside);
+        }
+      });
+    }
+  }
+
+  // The width of a product is part of the instruction, so each width has its own loop.
+  template <int kGroups = kMaxGroups>
+  __device__ __forceinline__ void multiply(Consumer<RowRing>& consumer, RowSums& sums, const Tile& tile,
+                                           bool keep) const {
+    if constexpr (kGroups > 1) {
+      if (tile.groups < kGroups) return multiply<kGroups - 1>(consumer, sums, tile, keep);
+    }
+    consumer.multiply<T, kGroups * kGroupRows, kWeightMajor, Major::kDepth>(sums, steps(tile), keep);
+  }
+};
+
+}  // namespace hk::moe::sm90
