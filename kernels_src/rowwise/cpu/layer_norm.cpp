@@ -1,3 +1,4 @@
+#include "common/cpu/rows.h"
 #include "tasks.h"
 
 namespace hk::rowwise {
@@ -13,7 +14,8 @@ const float* widened(Context& context, const LayerNorm& norm, const void* parame
   }
   float* row = context.scratch<float>(padded(width));
   if (parameter) {
-    HK_SIMD_CALL(widen(parameter, norm.parameter_dtype, width, row));
+    cpu::load_row(row, parameter, norm.parameter_dtype, width);
+    std::fill(row + width, row + padded(width), 0.f);
   } else {
     std::fill_n(row, padded(width), if_absent);
   }

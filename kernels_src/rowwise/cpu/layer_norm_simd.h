@@ -84,12 +84,6 @@ void differentiate(Span span, const LayerNorm& norm, const float* weight, const 
   });
 }
 
-void widen(const void* from, Dtype dtype, int64_t width, float* to) {
-  with_type(dtype, [&]<class T>(T) {
-    for (int64_t i = 0; i < padded(width); i += kLanes) store(to + i, load(static_cast<const T*>(from) + i, width - i));
-  });
-}
-
 // The columns from `first` up to `last` of the sum of `count` rows.
 void add_up(const float* rows, int64_t count, int64_t stride, int64_t first, int64_t last, Dtype dtype, void* to) {
   with_type(dtype, [&]<class T>(T) {
