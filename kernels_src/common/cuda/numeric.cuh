@@ -7,10 +7,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/cuda/threads.cuh"
+
 namespace hk {
 
-constexpr int kWarpSize = 32;
-constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kVectorSize = 8;  // 16-bit values in a uint4
 constexpr float kLog2E = 1.44269504f;
 
@@ -105,7 +105,7 @@ __device__ __forceinline__ Number warp_prefix_sum(Number value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const Number lower = __shfl_up_sync(kAllLanes, value, distance);
-    if (threadIdx.x % kWarpSize >= distance) value += lower;
+    if (own_lane() >= distance) value += lower;
   }
   return value;
 }

@@ -49,7 +49,7 @@ __device__ __forceinline__ void write_matrices_at(uint32_t address, const uint32
 // The same on any GPU. row_address(matrix, row) says where 16 bytes go.
 template <bool kTransposed = false, class RowAddress>
 __device__ __forceinline__ void write_matrices(const uint32_t (&matrices)[4], RowAddress row_address) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
 #if __CUDA_ARCH__ >= 900
   write_matrices_at<kTransposed>(row_address(lane / 8, lane % 8), matrices);
 #else

@@ -13,7 +13,7 @@ struct Sums {
   float values[kCols / 8][4] = {};
 
   static __device__ __forceinline__ int row(int half) {
-    return threadIdx.x / kWarpSize * 16 + half * 8 + threadIdx.x % kWarpSize / 4;
+    return threadIdx.x / kWarpSize * 16 + half * 8 + own_lane() / 4;
   }
   static __device__ __forceinline__ int col(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
   static __device__ __forceinline__ bool has_col(uint32_t bits, int i) {

@@ -9,13 +9,11 @@
 
 namespace hk::warpgroup {
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+constexpr int kWarps = kWarpsPerGroup, kThreads = kWarpgroupSize;
 
-// A thread's warp, and its place in an 8 x 8 matrix.
-__device__ __forceinline__ unsigned warp() { return threadIdx.x / kWarpSize % kWarps; }
-__device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpSize; }
-__device__ __forceinline__ unsigned lane_row() { return lane() / kLanesPerRow; }
-__device__ __forceinline__ unsigned lane_col() { return lane() % kLanesPerRow * 2; }
+// A thread's place in an 8 x 8 matrix.
+__device__ __forceinline__ unsigned lane_row() { return own_lane() / kLanesPerRow; }
+__device__ __forceinline__ unsigned lane_col() { return own_lane() % kLanesPerRow * 2; }
 
 // 64 rows of 16-bit values, as swizzled blocks of 64 columns.
 template <int kCols>
@@ -89,8 +87,8 @@ struct Operand {
     Operand operand;
 #pragma unroll
     for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
-      sm80::load_fragment<kMajor>(operand.slices[slice], block_of_slice<kMajor>(tile.address(), slice), 16 * warp(),
-                                  slice % 4);
+      sm80::load_fragment<kMajor>(operand.slices[slice], block_of_slice<kMajor>(tile.address(), slice),
+                                  16 * warp_in_group(), slice % 4);
     }
     return operand;
   }
@@ -100,7 +98,7 @@ struct Operand {
     for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
       write_matrices(slices[slice], [&](unsigned matrix, unsigned row) {
         return tile.address() +
-               tile.moved(tile.offset(16 * warp() + matrix % 2 * 8 + row, matrix / 2 * 8), 0, 16 * slice);
+               tile.moved(tile.offset(16 * warp_in_group() + matrix % 2 * 8 + row, matrix / 2 * 8), 0, 16 * slice);
       });
     }
   }
@@ -112,7 +110,7 @@ struct Operand {
       if (slice > 0 && kSliceDepth * slice >= rows) break;
       write_matrices<true>(slices[slice], [&](unsigned matrix, unsigned row) {
         return tile.address() +
-               tile.moved(tile.offset(matrix / 2 * 8 + row, 16 * warp() + matrix % 2 * 8), 16 * slice, 0);
+               tile.moved(tile.offset(matrix / 2 * 8 + row, 16 * warp_in_group() + matrix % 2 * 8), 16 * slice, 0);
       });
     }
   }

@@ -73,7 +73,7 @@ class RowFinisher {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       Out* start = static_cast<Out*>(product_.out.data) + (first_row_ + row + i) * product_.out.row_stride + first_col_;
-      first[i] = int(threadIdx.x % kWarpSize) - int(reinterpret_cast<uintptr_t>(start) % 32 / sizeof(Out));
+      first[i] = int(own_lane()) - int(reinterpret_cast<uintptr_t>(start) % 32 / sizeof(Out));
       targets[i] = start + first[i], counts[i] = row + i < product_.rows ? cols_ : 0;
     }
 

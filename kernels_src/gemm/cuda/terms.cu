@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kSumThreads) add_tile_losses(const float* by_t
     sum += by_tile[int64_t(tile) * rows + row];
   }
   sum = warp_sum<kWarpSize, kSumRows>(sum);
-  if (threadIdx.x % kWarpSize < kSumRows) by_warp[threadIdx.x / kWarpSize][threadIdx.x % kSumRows] = sum;
+  if (own_lane() < kSumRows) by_warp[threadIdx.x / kWarpSize][threadIdx.x % kSumRows] = sum;
   __syncthreads();
   if (threadIdx.x >= kSumRows || row >= rows) return;
   for (int warp = 1; warp < kSumThreads / kWarpSize; ++warp) sum += by_warp[warp][threadIdx.x];
@@ -34,7 +34,7 @@ constexpr int kPositiveWarps = 16;
 // A warp's dot product. It mostly waits for memory, so it loads whole vectors where it can.
 template <class T>
 __device__ __forceinline__ float warp_dot(const T* a, const T* b, int count) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   const bool aligned = (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % sizeof(uint4) == 0;
   const int whole = aligned ? count / kVectorSize * kVectorSize : 0;
   float sum = 0;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kPositiveWarps* kWarpSize)
     correct_positives(const Logits logits, const Positives positives, const Terms terms) {
   __shared__ float by_warp[kPositiveWarps];
   follow_previous_kernel();
-  const int row = blockIdx.x, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int row = blockIdx.x, warp = threadIdx.x / kWarpSize, lane = own_lane();
   const int64_t* ids = positives.ids + row * positives.most;
   const T* x = static_cast<const T*>(logits.x.at(row, 0));
   float sum = 0;

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
   const auto row = [&](int r) { return gate.gating == Gating::kInterleaved ? 2 * feature + r : feature + r * width; };
 
   float sums[kRows] = {};
-  for (int first = threadIdx.x % kWarpSize * kVectorSize; first < depth; first += kBatch * kSpan) {
+  for (int first = own_lane() * kVectorSize; first < depth; first += kBatch * kSpan) {
     uint4 values[kBatch][kRows];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
   }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) sums[r] = warp_sum(sums[r]) + bias_of<T>(weights, expert, row(r));
-  if (threadIdx.x % kWarpSize != 0) return;
+  if (own_lane() != 0) return;
   with_gate_math(gate, [&](auto math) {
     const float factor = kRows == 2 ? math.factor(sums[kRows - 1]).value : 1;
     act[int64_t(slot) * width + feature] = T(math.activate(sums[0]).value * factor);
@@ -66,7 +66,7 @@ template <class T>
 __global__ void __launch_bounds__(kDownWarps* kWarpSize)
     decode_down(const T* act, const Weights weights, const Choices choices, const Scores scores, T* out) {
   constexpr int kBatch = 3;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize, lane = own_lane();
   const int token = blockIdx.x % int(choices.tokens), first_row = blockIdx.x / int(choices.tokens) * kDownRows;
   const int depth = weights.in, spans = ceil_div(depth, kSpan), pieces = choices.top_k * spans;
   const int first_slot = token * choices.top_k;

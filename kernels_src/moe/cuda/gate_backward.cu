@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
                        T* scaled_act, float* grad_scores, int width) {
   follow_previous_kernel();
   const int64_t row = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   // A skipped slot has no row. There are at least as many warps as slots, so the warp of that number writes its zero.
   if (lane == 0 && row < routing.tokens * routing.top_k && routing.slot_row[row] < 0) grad_scores[row] = 0;
   if (row >= routing.offsets[routing.experts]) return;

@@ -24,7 +24,7 @@ struct Sort {
   __device__ __forceinline__ void for_each_slot(Visit visit) const {
     const int first = (blockIdx.x * kWarps + threadIdx.x / kWarpSize) * run, end = min(first + run, slots);
     for (int base = first; base < end; base += kBatch * kWarpSize) {
-      const int slot = base + threadIdx.x % kWarpSize;
+      const int slot = base + own_lane();
       int64_t id[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) id[i] = slot + i * kWarpSize < end ? ids[slot + i * kWarpSize] : -1;
@@ -56,7 +56,7 @@ struct Sort {
 __device__ __forceinline__ int block_prefix_sum(int value, int& total) {
   __shared__ int warp_sums[kWarps];
   const int inclusive = warp_prefix_sum(value);
-  if (threadIdx.x % kWarpSize == kWarpSize - 1) warp_sums[threadIdx.x / kWarpSize] = inclusive;
+  if (own_lane() == kWarpSize - 1) warp_sums[threadIdx.x / kWarpSize] = inclusive;
   __syncthreads();
   int before = inclusive - value;
   for (int warp = 0; warp < kWarps; ++warp) {
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) place_slots(const Sort sort) {
   const int used = assign_rows(sort, counts);
 
   int* next_row = counts + threadIdx.x / kWarpSize * sort.experts;
-  const unsigned lower_lanes = (1u << threadIdx.x % kWarpSize) - 1;
+  const unsigned lower_lanes = (1u << own_lane()) - 1;
   sort.for_each_slot([&](int slot, int expert) {
     const unsigned peers = __match_any_sync(kAllLanes, expert);
     const int row = expert < 0 ? -1 : next_row[expert] + __popc(peers & lower_lanes);

@@ -78,7 +78,7 @@ class RowTileWalk {
   }
 
   __device__ __forceinline__ void read_experts(int tiles_before) {
-    const int expert = first_expert_ + threadIdx.x % kWarpSize;
+    const int expert = first_expert_ + own_lane();
     first_row_ = offsets_[min(expert, experts_)];
     groups_ = (offsets_[min(expert + 1, experts_)] - first_row_) / kGroupRows;
     end_ = tiles_before + warp_prefix_sum(parts_of(groups_).count * order_.columns);

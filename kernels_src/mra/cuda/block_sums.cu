@@ -16,7 +16,7 @@ struct BlockRows {
   static constexpr int kCount = kBlock / kRowsAtOnce;
   uint4 raw[kCount][sizeof(T) / 2];
 
-  static __device__ __forceinline__ int row(int i) { return i * kRowsAtOnce + threadIdx.x % kWarpSize / kLanesPerRow; }
+  static __device__ __forceinline__ int row(int i) { return i * kRowsAtOnce + own_lane() / kLanesPerRow; }
   static __device__ __forceinline__ int col() { return threadIdx.x % kLanesPerRow * kVectorSize; }
 
   __device__ __forceinline__ BlockRows(const Layout& layout, const Heads& tensor, int head, int block,
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (warp_index() >= 3 * all_blocks) return;
   const int which = warp_index() % 3;
   const int64_t number = warp_index() / 3;
-  const int head = number / layout.blocks, block = number % layout.blocks, lane = threadIdx.x % kWarpSize;
+  const int head = number / layout.blocks, block = number % layout.blocks, lane = own_lane();
   const int64_t sample = head / layout.heads, position = block * kBlock + lane;
   const uint32_t tokens =
       __ballot_sync(kAllLanes, position < layout.length && (!mask || mask[sample * layout.length + position]));
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   follow_previous_kernel();
   const int64_t number = warp_index();
   if (number >= all_blocks) return;
-  const int head = number / layout.blocks, block = number % layout.blocks, lane = threadIdx.x % kWarpSize;
+  const int head = number / layout.blocks, block = number % layout.blocks, lane = own_lane();
   const uint32_t tokens = TokenBits(layout, head)[block];
   const BlockRows<T, kWidth> outs(layout, out, head, block, tokens), grads(layout, grad_out, head, block, tokens);
   const float peak = normalizers.peaks[number], log_sum = normalizers.log_sums[number * kBlock + lane];

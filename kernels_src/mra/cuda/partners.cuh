@@ -59,7 +59,7 @@ class Partners<Level::kFine, kSide> : public Place {
     }
     const int lane = __ffs(lanes) - 1,
               tile = (first_word_ + lane) * 32 + __ffs(__shfl_sync(kAllLanes, word_, lane)) - 1;
-    if (threadIdx.x % kWarpSize == lane) word_ &= word_ - 1;
+    if (own_lane() == lane) word_ &= word_ - 1;
     valid_ahead_ = tokens_[tile];
     return tile;
   }
@@ -74,7 +74,7 @@ class Partners<Level::kFine, kSide> : public Place {
 
  private:
   __device__ __forceinline__ void read_words() {
-    const int word = first_word_ + threadIdx.x % kWarpSize;
+    const int word = first_word_ + own_lane();
     word_ = word < layout_.words ? row_[word] & Layout::bits_below(layout_.blocks, word) : 0;
   }
 
@@ -139,9 +139,7 @@ class Partners<Level::kCoarse, kSide> : public Place {
   }
 
  private:
-  __device__ __forceinline__ uint32_t lane_tokens(int tile) const {
-    return tokens_[tile * 32 + threadIdx.x % kWarpSize];
-  }
+  __device__ __forceinline__ uint32_t lane_tokens(int tile) const { return tokens_[tile * 32 + own_lane()]; }
 
   const Layout& layout_;
   const TokenBits tokens_;

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarpSize)
   uint4* row = reinterpret_cast<uint4*>(rows + (int64_t(head) * layout.blocks + a) * layout.words * 32);
   const auto for_each_four = [&](auto function) {
 #pragma unroll 4
-    for (int i = threadIdx.x % kWarpSize; i < layout.words * 8; i += kWarpSize) function(row[i], 4 * i);
+    for (int i = own_lane(); i < layout.words * 8; i += kWarpSize) function(row[i], 4 * i);
   };
 
   float peak = -INFINITY;

@@ -46,7 +46,7 @@ template <int kThreads, class Function>
 __device__ __forceinline__ void for_each_four(const uint4* keys, int fours, Team team, Function function) {
   constexpr int kBatch = 4;
   const int start = blockIdx.x % team.size * kBatch * kThreads + threadIdx.x;
-  for (int first = start; first - threadIdx.x % kWarpSize < fours; first += team.size * kBatch * kThreads) {
+  for (int first = start; first - own_lane() < fours; first += team.size * kBatch * kThreads) {
     uint4 batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) batch[i] = first + i * kThreads < fours ? keys[first + i * kThreads] : uint4{};
@@ -68,7 +68,7 @@ struct Histogram {
   // If there are too few in all, they are all wanted. This leaves the counts at zero.
   __device__ __forceinline__ void find_from_top(int count, Team team) {
     constexpr int kOwn = kBins / kThreads;
-    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, top = kBins - 1 - threadIdx.x * kOwn;
+    const int lane = own_lane(), warp = threadIdx.x / kWarpSize, top = kBins - 1 - threadIdx.x * kOwn;
     team.sync();
     int own[kOwn], total = 0;
 #pragma unroll

@@ -93,8 +93,7 @@ struct alignas(16) Tile {
       }
     });
     __syncwarp();
-    const int first = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kChunks,
-              col = threadIdx.x % kChunks * kChunk;
+    const int first = threadIdx.x / kWarpSize * 16 + own_lane() / kChunks, col = threadIdx.x % kChunks * kChunk;
 #pragma unroll
     for (int i = 0; i < 16; i += kWarpSize / kChunks) {
       const int row = first + i;
@@ -107,7 +106,7 @@ struct alignas(16) Tile {
   // 16 rows by two chunks.
   template <bool kTransposed = false>
   __device__ __forceinline__ void read(uint32_t (&raw)[4], int first_row, int slice) const {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = own_lane();
     sm80::load_matrices<kTransposed>(raw,
                                      shared_address(&values[first_row + lane % 16][(2 * slice + lane / 16) * kChunk]));
   }
@@ -143,7 +142,7 @@ struct alignas(16) Tile {
   __device__ __forceinline__ Fragment<P> column_fragment(int first_row, int sixteen) const {
     uint32_t raw[4];
     if constexpr (sizeof(T) == 4) {
-      const int row = first_row + threadIdx.x % 4 * 2, col = 16 * sixteen + threadIdx.x % kWarpSize / 4;
+      const int row = first_row + threadIdx.x % 4 * 2, col = 16 * sixteen + own_lane() / 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) raw[i] = __float_as_uint(values[row + i % 2][col + i / 2 * 8]);
     } else {

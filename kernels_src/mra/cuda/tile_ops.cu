@@ -9,7 +9,6 @@ namespace {
 constexpr int kTileSize = kBlock * kBlock;
 constexpr int kWarps = 4, kRowsPerWarp = kBlock / kWarps;
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int first_row() { return threadIdx.x / kWarpSize * kRowsPerWarp; }
 
 // A tile's two blocks, numbered over all heads, or -1 if its index is out of range.
@@ -30,7 +29,8 @@ __device__ __forceinline__ void for_each_tile_of(const TileList& list, int64_t q
   const int64_t head = query / list.query_blocks, least = query % list.query_blocks * list.key_blocks;
   const int32_t* indices = list.indices + head * list.tiles;
   for (int64_t first = 0; first < list.tiles; first += kWarpSize) {
-    const bool ours = first + lane() < list.tiles && uint64_t(indices[first + lane()] - least) < list.key_blocks;
+    const bool ours =
+        first + own_lane() < list.tiles && uint64_t(indices[first + own_lane()] - least) < list.key_blocks;
     for (unsigned lanes = __ballot_sync(kAllLanes, ours); lanes; lanes &= lanes - 1) {
       function(head, first + __ffs(lanes) - 1);
     }
@@ -46,12 +46,13 @@ __device__ __forceinline__ void add_product(float (&sums)[kRowsPerWarp], const f
   __syncthreads();
 #pragma unroll
   for (int row = first_row(), i = 0; i < kRowsPerWarp; ++row, ++i) {
-    (kTransposed ? staged[lane()][row] : staged[row][lane()]) = row < rows ? right[row * kBlock + lane()] : 0;
+    (kTransposed ? staged[own_lane()][row] : staged[row][own_lane()]) =
+        row < rows ? right[row * kBlock + own_lane()] : 0;
   }
   __syncthreads();
 #pragma unroll
   for (int k = 0; k < kBlock; ++k) {
-    const float value = kTransposed || k < rows ? left[k * kBlock + lane()] : 0;
+    const float value = kTransposed || k < rows ? left[k * kBlock + own_lane()] : 0;
 #pragma unroll
     for (int r = 0; r < kRowsPerWarp; ++r) sums[r] = fmaf(value, staged[k][first_row() + r], sums[r]);
   }
@@ -67,7 +68,7 @@ __global__ void tile_products(const TileList list, const float* queries, const f
   }
 #pragma unroll
   for (int r = 0; r < kRowsPerWarp; ++r) {
-    out[int64_t(blockIdx.x) * kTileSize + (first_row() + r) * kBlock + lane()] = sums[r];
+    out[int64_t(blockIdx.x) * kTileSize + (first_row() + r) * kBlock + own_lane()] = sums[r];
   }
 }
 
@@ -83,7 +84,7 @@ __global__ void row_products(const TileList list, const float* sparse, const flo
   });
 #pragma unroll
   for (int r = 0; r < kRowsPerWarp; ++r) {
-    if (first_row() + r < rows) out[(query * dim + d + first_row() + r) * kBlock + lane()] = sums[r];
+    if (first_row() + r < rows) out[(query * dim + d + first_row() + r) * kBlock + own_lane()] = sums[r];
   }
 }
 
@@ -93,10 +94,12 @@ __global__ void row_sums(const TileList list, const float* sparse, float* out) {
   for_each_tile_of(list, blockIdx.x, [&](int64_t head, int64_t tile) {
     float tile_sum = 0;
 #pragma unroll
-    for (int j = 0; j < kBlock; ++j) tile_sum += sparse[(head * list.tiles + tile) * kTileSize + j * kBlock + lane()];
+    for (int j = 0; j < kBlock; ++j) {
+      tile_sum += sparse[(head * list.tiles + tile) * kTileSize + j * kBlock + own_lane()];
+    }
     sum += tile_sum;
   });
-  out[int64_t(blockIdx.x) * kBlock + lane()] = sum;
+  out[int64_t(blockIdx.x) * kBlock + own_lane()] = sum;
 }
 
 __global__ void row_maxima(const TileList list, const float* values, float* maxima) {
@@ -104,10 +107,10 @@ __global__ void row_maxima(const TileList list, const float* values, float* maxi
   float max = -INFINITY;
   bool any = false;
   for_each_tile_of(list, blockIdx.x, [&](int64_t head, int64_t tile) {
-    max = at_least(max, values[(head * kBlock + lane()) * list.tiles + tile]);
+    max = at_least(max, values[(head * kBlock + own_lane()) * list.tiles + tile]);
     any = true;
   });
-  maxima[int64_t(blockIdx.x) * kBlock + lane()] = any ? max : kMaxOfNothing;
+  maxima[int64_t(blockIdx.x) * kBlock + own_lane()] = any ? max : kMaxOfNothing;
 }
 
 // Here a thread is a tile, since those are adjacent in the result.
@@ -125,7 +128,7 @@ __global__ void maxima_by_tile(const TileList list, const float* maxima, float* 
 __global__ void fill_tiles(const TileList list, const float* dense, float* out) {
   follow_previous_kernel();
   const int64_t query = Pair(list, blockIdx.x / list.tiles, blockIdx.x % list.tiles).query;
-  const float value = query < 0 ? 0 : dense[query * kBlock + lane()];
+  const float value = query < 0 ? 0 : dense[query * kBlock + own_lane()];
   for (int i = threadIdx.x; i < kTileSize; i += blockDim.x) out[int64_t(blockIdx.x) * kTileSize + i] = value;
 }
 

@@ -32,7 +32,7 @@ class ClusterSum {
 
   // Rounds count from zero.
   __device__ __forceinline__ float2 operator()(float2 pair, int blocks, unsigned round) {
-    const int warps = blockDim.x / kWarpSize, senders = blocks * warps, lane = threadIdx.x % kWarpSize;
+    const int warps = blockDim.x / kWarpSize, senders = blocks * warps, lane = own_lane();
     float2* inbox = inboxes_[round % 2];
     sm90::Barrier& arrived = arrived_[round % 2];
     pair = {warp_sum(pair.x), warp_sum(pair.y)};

@@ -78,7 +78,7 @@ template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     finish_kernel(const float* parts, int part_count, int64_t width, T* grad_weight, T* grad_bias) {
   __shared__ float sums[kWarps * kWarpSize];
-  const int64_t column = int64_t(blockIdx.x) * kWarpSize + threadIdx.x % kWarpSize;
+  const int64_t column = int64_t(blockIdx.x) * kWarpSize + own_lane();
   const int end = column < 2 * width ? part_count : 0;
   follow_previous_kernel();
 

@@ -91,7 +91,7 @@ class Team {
   __device__ __forceinline__ void reduce(float (&values)[kCount], float neutral, Combine combine) {
     within_warp(values, combine);
     if (threads <= kWarpSize) return;
-    const unsigned warps = threads / kWarpSize, warp_lane = threadIdx.x % kWarpSize;
+    const unsigned warps = threads / kWarpSize, warp_lane = own_lane();
     float2* slots = next_slots() + index * warps;
     if (warp_lane == 0) slots[lane / kWarpSize] = {values[0], values[kCount - 1]};
     __syncthreads();

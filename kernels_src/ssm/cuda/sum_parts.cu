@@ -11,7 +11,7 @@ constexpr int kWarps = 8;
 // A block sums 32 results, and its warps take turns among the parts.
 __global__ void __launch_bounds__(kWarps* kWarpSize) sum_parts_kernel(Parts parts, void* out, Dtype dtype) {
   __shared__ float by_warp[kWarps][kWarpSize];
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize, lane = own_lane();
   const int64_t index = int64_t(blockIdx.x) * kWarpSize + lane, group = index / parts.width;
   const bool exists = group < parts.groups;
   follow_previous_kernel();

@@ -40,7 +40,7 @@ __device__ __forceinline__ void copy_block(uint32_t block, const T* matrix, int 
 // half of the slice, 2 and 3 of the second.
 template <Major kMajor>
 __device__ __forceinline__ void load_fragment(uint32_t (&r)[4], uint32_t operand, int first, int slice) {
-  const int lane = threadIdx.x % kWarpSize, upper = lane / 8 % 2, second = lane / 16;
+  const int lane = own_lane(), upper = lane / 8 % 2, second = lane / 16;
   if constexpr (kMajor == Major::kDepth) {
     const uint32_t address = operand + first * kSwizzleBytes + swizzled(8 * upper + lane % 8, 2 * slice + second);
     load_matrices<false>(r, address);
@@ -116,7 +116,7 @@ class GemmTile {
   }
 
   __device__ __forceinline__ void share(const float (&sums)[4][8][4], int groups) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = own_lane();
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       if (m >= groups) break;

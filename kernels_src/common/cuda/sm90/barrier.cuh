@@ -5,8 +5,6 @@
 
 namespace hk::sm90 {
 
-constexpr int kWarpgroupSize = 128;
-
 __device__ __forceinline__ int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

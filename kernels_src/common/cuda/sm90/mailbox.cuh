@@ -37,7 +37,7 @@ class TileMailbox {
   // Peeks and releases for a whole warp. Only the lane that releases reads, so racecheck sees the order too. A branch
   // around the wait would hide from the compiler that all lanes agree, which the shuffles tell it.
   __device__ __forceinline__ Tile take(int round) {
-    const bool reads = threadIdx.x % kWarpSize == 0;
+    const bool reads = own_lane() == 0;
     filled_.wait_for_writes(round % 2);
     Tile tile{};
     if (reads) tile = tile_;
@@ -60,7 +60,7 @@ class TileMailbox {
 template <class Tile, class Counter, class Locate>
 __device__ __forceinline__ void schedule_tiles(TileMailbox<Tile>& mailbox, Counter claimed, int cluster,
                                                Locate locate) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   int index = blockIdx.x / cluster;
   for (int round = 0;; ++round) {
     const Tile tile = locate(index, lane % cluster);

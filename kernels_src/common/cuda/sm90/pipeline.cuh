@@ -12,14 +12,9 @@
 namespace hk::sm90 {
 
 constexpr int kConsumers = 2;  // multiplying warpgroups, each with two blocks of `a`
-constexpr int kWarpsPerGroup = kWarpgroupSize / kWarpSize;
 constexpr int kBlocksOfA = 2 * kConsumers;
 constexpr int kTileHeight = kBlocksOfA * 64;
 constexpr int kStages = 4;
-
-// Within the warpgroup.
-__device__ __forceinline__ int own_warp() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
-__device__ __forceinline__ int own_lane() { return threadIdx.x % kWarpSize; }
 
 // A consumer's results fill its half of a stage first, and then a spare area of its own.
 constexpr int kResultBytesInStage = 24 * 1024;
@@ -217,7 +212,7 @@ class Consumer : public Role<Ring> {
 
   // Each warp tells each block of the cluster.
   __device__ __forceinline__ void release(int index) {
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = own_lane();
     if (index >= 0 && lane < this->cluster_) this->ring_.consumed[index].arrive_at(lane);
   }
 };
@@ -242,7 +237,7 @@ class Storer : public Role<Ring> {
       wait_for_store_reads();
     }
     __syncwarp();
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = own_lane();
     if (lane < kWarpsPerGroup * this->cluster_) this->ring_.consumed[this->index()].arrive_at(lane / kWarpsPerGroup);
     if (uses_spare) this->spare_free(consumer).signal();
     this->advance();

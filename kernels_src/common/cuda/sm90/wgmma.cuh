@@ -46,7 +46,7 @@ __device__ __forceinline__ void store_matrices(uint32_t address, const float* su
 // A warpgroup writes 64 x 64 sums, those from sums[0] on, to a block.
 template <class T, bool kTransposed>
 __device__ __forceinline__ void store_block(uint32_t block, const float* sums) {
-  const int warp = threadIdx.x % (4 * kWarpSize) / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = warp_in_group(), lane = own_lane();
   const int lower = lane / 8 % 2, right = lane / 16;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

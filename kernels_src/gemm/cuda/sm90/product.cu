@@ -84,7 +84,7 @@ struct ProductTiles : Factors {
                                              const Tile& tile, int consumer) const {
     using Staged = float[8][kTileWidth + 8];
     static_assert(kWarpsPerGroup * sizeof(Staged) <= kResultBytesInStage);
-    Staged& staged = static_cast<Staged*>(__cvta_shared_to_generic(results.in_stage))[own_warp()];
+    Staged& staged = static_cast<Staged*>(__cvta_shared_to_generic(results.in_stage))[warp_in_group()];
     const RowFinisher<T> finish_rows(product, finish, tile.split, tile.col());
 #pragma unroll 1
     for (int round = 0; round < 4; ++round) {
@@ -98,7 +98,7 @@ struct ProductTiles : Factors {
         }
       }
       __syncwarp();
-      const int first = first_row(tile, consumer, round / 2) + 16 * own_warp() + round % 2 * 8;
+      const int first = first_row(tile, consumer, round / 2) + 16 * warp_in_group() + round % 2 * 8;
 #pragma unroll 1
       for (int row = 0; row < min(8, product.rows - first); row += finish_rows.kRows) {
         finish_rows(first + row, [&](int i, int col) { return staged[row + i][col]; });

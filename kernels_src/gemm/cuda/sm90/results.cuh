@@ -12,7 +12,7 @@ using BlockSums = float[kTileWidth / 2];
 
 // Where the lane's row of the 16 x 16 values from sums[first] on lies, for store_matrices and load_matrices.
 __device__ __forceinline__ uint32_t matrices_offset(int first) {
-  const int row = 16 * own_warp() + own_lane() % 16;
+  const int row = 16 * warp_in_group() + own_lane() % 16;
   return first / 32 * kBlockBytes + swizzled(row, first % 32 / 4 + own_lane() / 16);
 }
 
@@ -72,7 +72,7 @@ __device__ __forceinline__ void store_unaligned(uint32_t source, const Matrix& o
   if (cols <= 0) return;
 #pragma unroll 4
   for (int i = 0; i < 8; ++i) {
-    const int row = 16 * own_warp() + 2 * i + own_lane() / kLanes;
+    const int row = 16 * warp_in_group() + 2 * i + own_lane() / kLanes;
     const auto vector_at = [&](unsigned number) {
       return blocks + number / 8 % 2 * kBlockBytes + swizzled(row, number % 8);
     };

@@ -27,7 +27,7 @@ using TileRing = Ring<Tile, kTileWidth>;
 __device__ __forceinline__ int first_row(const Tile& tile, int consumer, int block) {
   return tile.row + (2 * consumer + block) * 64;
 }
-__device__ __forceinline__ int own_row(int half) { return 16 * own_warp() + 8 * half + own_lane() / 4; }
+__device__ __forceinline__ int own_row(int half) { return 16 * warp_in_group() + 8 * half + own_lane() / 4; }
 
 inline CUtensorMap map_of(const void* data, int64_t lines, int64_t length, int64_t stride) {
   return tensor_map(data, {1, lines, length, lines * stride, stride}, 64);

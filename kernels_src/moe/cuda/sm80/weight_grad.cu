@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
   const T* by_token = static_cast<const T*>(operands.by_token.data);
 
   // A warp copies 16 rows a step, and its lanes look up their tokens a step ahead. Padding is zero.
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   const auto slot_at = [&](int step) {
     const int row = step * kStepDepth + copy_row(lane % kCopiesPerBlock);
     return row < rows ? routing.row_slot[first_row + row] : -1;

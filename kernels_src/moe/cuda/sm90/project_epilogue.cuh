@@ -23,7 +23,7 @@ struct GroupSums {
   // A warp's 16 interleaved rows of a block are 8 features. Afterwards values[0] has the gates and values[1] the ups,
   // with the first block's features in the upper eight rows and the second block's in the lower eight.
   __device__ __forceinline__ void separate_gate_and_up() {
-    const int lane = threadIdx.x % kWarpSize, gate_lane = lane / 4 % 4 * 8 + lane % 4, up_lane = gate_lane + 4;
+    const int lane = own_lane(), gate_lane = lane / 4 % 4 * 8 + lane % 4, up_lane = gate_lane + 4;
     const bool holds_up = lane / 4 % 2, wants_lower = lane >= 16;
 #pragma unroll
     for (int i : {0, 1, 4, 5}) {
@@ -58,7 +58,7 @@ struct RowEpilogue {
     const int64_t out = halves() ? 2 * width : width;
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
-      const int row = weight_row(tile, 2 * consumer + block) + 16 * own_warp() + threadIdx.x % kWarpSize / 4;
+      const int row = weight_row(tile, 2 * consumer + block) + 16 * warp_in_group() + own_lane() / 4;
       const T* values = bias + tile.expert * out + row;
       const float upper = row < out ? float(values[0]) : 0, lower = row + 8 < out ? float(values[8]) : 0;
 #pragma unroll

@@ -20,8 +20,8 @@ using RowRing = Ring<RowTile, kMaxGroups * kGroupRows>;
 // features lie 32 apart.
 template <bool kSpread = false>
 __device__ __forceinline__ uint32_t matrices_offset() {
-  const int lane = threadIdx.x % kWarpSize, lower = lane / 8 % 2;
-  return swizzled(lane / 16 * 8 + lane % 8, kSpread ? own_warp() + 4 * lower : 2 * own_warp() + lower);
+  const int lane = own_lane(), lower = lane / 8 % 2;
+  return swizzled(lane / 16 * 8 + lane % 8, kSpread ? warp_in_group() + 4 * lower : 2 * warp_in_group() + lower);
 }
 
 // For boxes of a group's rows. Several `halves` are mapped as [halves, rows, width], so that the columns past the end

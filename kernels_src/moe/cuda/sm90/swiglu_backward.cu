@@ -46,7 +46,7 @@ struct SwigluBackward : RowProduct<T, kWeightMajor> {
 
   __device__ __forceinline__ void consume(Consumer<RowRing>& consumer, const RowTile& tile) const {
     // In each stage a lane speaks for one row: it holds the score, and later the warp's term of the score's gradient.
-    const int lane = threadIdx.x % kWarpSize, own_row = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
+    const int lane = own_lane(), own_row = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
     const auto has_row = [&](int stage) { return stage * kStageRows + own_row < tile.groups * kGroupRows; };
     float held[kResultStages];
     repeat<kResultStages>([&](int stage) {
@@ -61,7 +61,7 @@ struct SwigluBackward : RowProduct<T, kWeightMajor> {
         if (stage * kStageGroups < tile.groups) held[stage] = put_stage(results.in_stage, sums, stage, held[stage]);
       });
     }
-    const int term = tile.column * kTermsPerTile + consumer.id * kWarpsPerGroup + own_warp();
+    const int term = tile.column * kTermsPerTile + consumer.id * kWarpsPerGroup + warp_in_group();
     float* own_terms = terms + term * row_count + tile.first_row + own_row;
     repeat<kResultStages>([&](int stage) {
       if (has_row(stage)) own_terms[stage * kStageRows] = held[stage];

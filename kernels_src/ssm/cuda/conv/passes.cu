@@ -38,7 +38,7 @@ struct Place {
 
   __device__ __forceinline__ Place(const Conv& conv, const Tiling& tiling) : part(blockIdx.x / tiling.strips) {
     strip_channel = blockIdx.x % tiling.strips * kWarpSize * Values::kCount;
-    channel = strip_channel + threadIdx.x % kWarpSize * Values::kCount;
+    channel = strip_channel + own_lane() * Values::kCount;
     const int64_t tile = int64_t{part} * kWarps + threadIdx.x / kWarpSize;
     row = tile / tiling.tiles;
     first = int(tile - int64_t{row} * tiling.tiles) * tiling.tokens;

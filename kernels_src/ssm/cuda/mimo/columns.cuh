@@ -36,7 +36,7 @@ struct ByRank {
     if (chunk.usual) {
       return repeat<2>([&](int odd) {
         float halves[2] = {values[0][odd], values[1][odd]};
-        use(lane() / 2 % 2, chunk.rank(Columns::col(odd)), scattered_sum<2>(halves));
+        use(own_lane() / 2 % 2, chunk.rank(Columns::col(odd)), scattered_sum<2>(halves));
       });
     }
     if (chunk.rank_shift == 0) repeat<2>([&](int half) { values[half][0] += values[half][1]; });
@@ -60,8 +60,8 @@ struct alignas(16) ColumnSums {
     repeat<2>([&](int odd) {
       float own[kRows / 8];
       repeat<kRows / 8>([&](int n) { own[n] = terms[2 * n + odd]; });
-      const int col = 2 * lane() + odd;
-      by_warp[col][warp()] = odd && paired ? 0 : scattered_sum<kLanesPerRow>(own) * factor(col);
+      const int col = 2 * own_lane() + odd;
+      by_warp[col][warp_in_group()] = odd && paired ? 0 : scattered_sum<kLanesPerRow>(own) * factor(col);
     });
   }
 

@@ -104,13 +104,13 @@ class PairWeights {
   __device__ __forceinline__ PairWeights(const Decays& decays, PairTable& table, const Form& form)
       : decays_(decays), form_(form) {
     if (!form.usual) return;
-    auto& own_table = table.by_warp[warp()];
-    const int own = opaque(16 * warp() + lane() / 8 * 4), other = 16 * (lane() % 4) + (lane() & 4);
-    reinterpret_cast<float2*>(own_table)[lane()] = {entry(own, other), entry(own, other + 8)};
+    auto& own_table = table.by_warp[warp_in_group()];
+    const int own = opaque(16 * warp_in_group() + own_lane() / 8 * 4), other = 16 * (own_lane() % 4) + (own_lane() & 4);
+    reinterpret_cast<float2*>(own_table)[own_lane()] = {entry(own, other), entry(own, other + 8)};
     __syncwarp();
     repeat<4>([&](int n) {
       const auto [a, b, c, d] =
-          reinterpret_cast<const float4*>(own_table[n / 2 * 2 + lane() / 16][lane() / 2 % 2])[n % 2];
+          reinterpret_cast<const float4*>(own_table[n / 2 * 2 + own_lane() / 16][own_lane() / 2 % 2])[n % 2];
       float* four = entries_[n / 2] + n % 2 * 4;
       four[0] = a, four[1] = b, four[2] = c, four[3] = d;
     });
@@ -120,7 +120,7 @@ class PairWeights {
   // it skips the odd columns, which are like the even ones.
   template <class Watch>
   __device__ __forceinline__ void weigh(Sums<kRows>& sums, float diagonal, Watch watch) const {
-    const int own_warp = opaque(warp());
+    const int warp = opaque(warp_in_group());
     const float ones[2] = {lane_col() == lane_row() ? diagonal : 0, lane_col() + 1 == lane_row() ? diagonal : 0};
     repeat<2>([&](int half) {
       const int row = opaque(Columns::row(half));
@@ -129,7 +129,7 @@ class PairWeights {
       const float own_log_sum = decays_.log_sum[row], own_now = decays_.now[row], own_later = decays_.later[row];
       float weight;
       repeat<kRows / 4>([&](int i) {
-        const bool near_diagonal = i / 2 % 2 == half && i / 4 == own_warp;
+        const bool near_diagonal = i / 2 % 2 == half && i / 4 == warp;
         if (!form_.usual) {
           const int col = i / 2 * 8 + i % 2;
           const bool across = kQueries ? col < begin : col >= end, counts = kQueries ? col < end : col >= begin;

@@ -11,7 +11,7 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 // The sum over the rows before each of a lane's two, or with kFromOn, over that row and those after it.
 template <bool kFromOn>
 __device__ __forceinline__ float2 partial_sums(float2 rows) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   const auto mirror = [&](float value) {
     return kFromOn ? __shfl_sync(kAllLanes, value, kWarpSize - 1 - lane) : value;
   };
@@ -38,7 +38,7 @@ struct Tokens {
 // just these, and not a difference over the whole chunk, keeps the gradient accurate however strong the decay is.
 __device__ __forceinline__ void finish_scalars(const Problem& problem, const ChunkGrads& chunk, const Tokens& tokens,
                                                const PerToken<float>& grads) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   const auto rows = [&](const float* by_row) { return reinterpret_cast<const float2*>(by_row)[lane]; };
   const auto place = [&](int row) { return tokens.first + int64_t(row >> problem.rank_shift) * problem.heads; };
   const auto exists = [&](int row) { return row >> problem.rank_shift < tokens.count; };
@@ -71,7 +71,7 @@ __device__ __forceinline__ void finish_turns(const Problem& problem, const PairG
                                              float* turns) {
   constexpr int kBatch = 16;
   const ChunkGrads& chunk = pairs.chunks[tokens.number];
-  for (int angle = threadIdx.x % kWarpSize; angle < problem.angles; angle += kWarpSize) {
+  for (int angle = own_lane(); angle < problem.angles; angle += kWarpSize) {
     const int64_t first = tokens.number * problem.chunk_tokens() * problem.angles + angle;
     float turn = chunk.turn[0][angle] + chunk.turn[1][angle];
     for (int base = 0; base < tokens.count; base += kBatch) {
@@ -106,7 +106,7 @@ constexpr int kSharers = 8;
 // The gradients of the biases have many parts, so kSharers threads sum four values.
 __device__ __forceinline__ void add_bias_parts(const PartSums& biases, int side, int block, bool keep) {
   constexpr int kPerWarp = kWarpSize / kSharers;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = own_lane();
   const int64_t at = (int64_t(block) * kWarps + threadIdx.x / kWarpSize) * kPerWarp + lane % kPerWarp;
   if (!biases.parts[side] || at >= biases.size) return;  // the size is a multiple of kPerWarp
   float4& out = static_cast<float4*>(biases.out[side])[at];

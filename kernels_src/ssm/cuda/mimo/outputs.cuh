@@ -267,7 +267,7 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
     ChunkGrads& found = grads.chunks[chunk.number_in(window)];
     memory.column_sums.store(found.as_query);
     float own[4] = {now[0], now[1], later[0], later[1]};
-    (lane_col() < 4 ? found.now : found.later_in_pairs)[Columns::row(lane() % 2)] = scattered_sum<1>(own);
+    (lane_col() < 4 ? found.now : found.later_in_pairs)[Columns::row(own_lane() % 2)] = scattered_sum<1>(own);
     grad_v.for_each([&](float& grad, int half, int i) {
       grad_w_x.at(half, i) = fmaf(grad, token_value(x, chunk, half, i), grad_w_x.at(half, i));
       grad *= w_x.at(half, i);

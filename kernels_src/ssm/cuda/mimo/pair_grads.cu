@@ -183,7 +183,7 @@ class SideOfChunk {
       if (turns(chunk, band) && parts.in_this_lane())
         store_turn(band, total * (parts.dots[0][1] - parts.dots[1][0]), chunk);
     });
-    found(chunk).total[warp()] = warp_sum(carried) * total;
+    found(chunk).total[warp_in_group()] = warp_sum(carried) * total;
   }
 
   __device__ __forceinline__ void store_turn(int band, float share, const Chunk& chunk) const {
@@ -271,7 +271,7 @@ class SideOfChunk {
     if (chunk.usual) {
       return repeat<kRows / 16>([&](int slice) {
         float sums[2] = {of_two(2 * slice), of_two(2 * slice + 1)};
-        (first + chunk.token(lane() % 2 * 8) * chunk.angles)[chunk.token(16 * slice) * chunk.angles] =
+        (first + chunk.token(own_lane() % 2 * 8) * chunk.angles)[chunk.token(16 * slice) * chunk.angles] =
             scattered_sum<1>(sums);
       });
     }

@@ -10,7 +10,7 @@ namespace hk::ssm::mimo {
 
 constexpr int kBands = 2;
 
-__device__ __forceinline__ int first_angle(int band) { return 32 * band + 8 * warp(); }
+__device__ __forceinline__ int first_angle(int band) { return 32 * band + 8 * warp_in_group(); }
 __device__ __forceinline__ bool turns(const Form& form, int band) {
   return 32 * band + 32 <= form.angles || (32 * band < form.angles && first_angle(band) < form.angles);
 }
@@ -43,7 +43,8 @@ template <class T, bool kTransposed>
 __device__ __forceinline__ Band<T> read_band(const Tile<kStates>& tile, int band) {
   Band<T> values;
   repeat<kRows / 16>([&](int slice) {
-    sm80::load_matrices<kTransposed>(values.slices[slice], band_address(tile, band, slice, lane() / 8, lane() % 8));
+    sm80::load_matrices<kTransposed>(values.slices[slice],
+                                     band_address(tile, band, slice, own_lane() / 8, own_lane() % 8));
   });
   return values;
 }
@@ -163,21 +164,21 @@ struct RotationTable {
 class TableAngles {
  public:
   __device__ __forceinline__ explicit TableAngles(const Chunk& chunk)
-      : source_(chunk.problem.phases + chunk.dense_start() * chunk.angles + first_angle(0) + lane() % 2 * 4,
+      : source_(chunk.problem.phases + chunk.dense_start() * chunk.angles + first_angle(0) + own_lane() % 2 * 4,
                 chunk.problem.heads * chunk.angles) {}
 
   __device__ __forceinline__ void load(const Chunk& chunk) {
-    const int token = min(chunk.first_token() + int(lane() / 2), chunk.problem.length - 1);
+    const int token = min(chunk.first_token() + int(own_lane() / 2), chunk.problem.length - 1);
     radians_ = *reinterpret_cast<const float4*>(source_.at(token));
   }
 
   template <class T>
   __device__ __forceinline__ void fill(RotationTable& table) const {
     const auto [a, b, c, d] = radians_;
-    reinterpret_cast<uint2*>(table.rows[warp()][0])[lane()] = {pack<T>(__cosf(a), __cosf(b)),
-                                                               pack<T>(__cosf(c), __cosf(d))};
-    reinterpret_cast<uint2*>(table.rows[warp()][1])[lane()] = {pack<T>(__sinf(a), __sinf(b)),
-                                                               pack<T>(__sinf(c), __sinf(d))};
+    reinterpret_cast<uint2*>(table.rows[warp_in_group()][0])[own_lane()] = {pack<T>(__cosf(a), __cosf(b)),
+                                                                            pack<T>(__cosf(c), __cosf(d))};
+    reinterpret_cast<uint2*>(table.rows[warp_in_group()][1])[own_lane()] = {pack<T>(__sinf(a), __sinf(b)),
+                                                                            pack<T>(__sinf(c), __sinf(d))};
   }
 
   __device__ __forceinline__ void next_head(const Form& form) { source_.move(form.angles); }
@@ -207,7 +208,7 @@ struct Rotation {
       const int sines = n / 2, upper = n % 2;
       uint32_t* four = (sines ? rotation.sin : rotation.cos) + 4 * upper;
       sm80::load_matrices<kTransposed>(reinterpret_cast<uint32_t (&)[4]>(*four),
-                                       shared_address(&table.rows[warp()][sines][8 * upper + lane() / 4]));
+                                       shared_address(&table.rows[warp_in_group()][sines][8 * upper + own_lane() / 4]));
     });
     return rotation;
   }

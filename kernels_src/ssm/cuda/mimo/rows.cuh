@@ -13,7 +13,9 @@ struct CopyShare {
   static __device__ __forceinline__ CopyShare of_block() { return {threadIdx.x / 8, threadIdx.x % 8 * 8}; }
 
   // Each warp takes the 16 columns that are its rows of a transposed result, and then needs no barrier.
-  static __device__ __forceinline__ CopyShare of_warp() { return {lane() / 2, 16 * warp() + lane() % 2 * 8}; }
+  static __device__ __forceinline__ CopyShare of_warp() {
+    return {own_lane() / 2, 16 * warp_in_group() + own_lane() % 2 * 8};
+  }
 
   __device__ __forceinline__ int offset() const { return kept(Tile<64>::offset(row, tile_col)); }
 };
@@ -87,7 +89,7 @@ class RowCopier {
 template <class T>
 __device__ __forceinline__ Operand<T, kRows> read_tokens(const Tile<kWidth>& tile, const Form& form) {
   Operand<T, kRows> operand;
-  const unsigned row = lane() / 16 * 8 + lane() % 8, col = 16 * warp() + lane() / 8 % 2 * 8;
+  const unsigned row = own_lane() / 16 * 8 + own_lane() % 8, col = 16 * warp_in_group() + own_lane() / 8 % 2 * 8;
   const uint32_t first = tile.offset(row >> form.rank_shift, col);
   repeat<kRows / 16>([&](int slice) {
     sm80::load_matrices<true>(operand.slices[slice],

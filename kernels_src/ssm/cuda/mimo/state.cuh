@@ -49,7 +49,7 @@ struct RoundedState {
 
   template <class T>
   __device__ __forceinline__ void store(Operand<T, kStates> state) {
-    uint32_t* first = reinterpret_cast<uint32_t*>(&rows[0][16 * warp()]) + lane();
+    uint32_t* first = reinterpret_cast<uint32_t*>(&rows[0][16 * warp_in_group()]) + own_lane();
     state.for_each_pair([&](uint32_t pair, int half, int i) { first[(i / 2 * kWidth + 8 * half) * 4] = pair; });
   }
 
@@ -64,7 +64,8 @@ struct RoundedState {
   // From shared memory: a transposed Band, with the width in place of the rows.
   template <class T>
   __device__ __forceinline__ Operand<T, kWidth> band(int band) const {
-    const uint32_t first = shared_address(&rows[lane() / 8 % 2 * 8 + 4 * band + warp()][lane() / 16 * 8 + lane() % 8]);
+    const uint32_t first = shared_address(
+        &rows[own_lane() / 8 % 2 * 8 + 4 * band + warp_in_group()][own_lane() / 16 * 8 + own_lane() % 8]);
     Operand<T, kWidth> values;
     repeat<kWidth / 16>(
         [&](int slice) { sm80::load_matrices<true>(values.slices[slice], first + 16 * slice * sizeof(uint4)); });

@@ -62,13 +62,13 @@ class HeadStep {
     }
     const float decay = __expf(token_.log_decay.at(sample_, head_));
     Patch patch;
-    load(patch, warp() * kPatchRows, lane() * kPatchCols);
+    load(patch, warp() * kPatchRows, own_lane() * kPatchCols);
     __syncthreads();
 #pragma unroll 1
     for (int row = warp() * kPatchRows; row < width_; row += kWarps * kPatchRows) {
 #pragma unroll 1
       for (int base = 0; base < states_; base += kWarpSize * kPatchCols) {
-        const int col = base + lane() * kPatchCols;
+        const int col = base + own_lane() * kPatchCols;
         if (base > 0 || row >= kWarps * kPatchRows) load(patch, row, col);
         update(patch, row, col, decay);
         read_out(patch, row, col);
@@ -82,7 +82,6 @@ class HeadStep {
   using Patch = float[kPatchRows][kPatchCols];
 
   static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
   static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
@@ -209,7 +208,7 @@ class HeadStep {
         sums[i] = patch[i][0] * q.x + patch[i][1] * q.y + patch[i][2] * q.z + patch[i][3] * q.w;
       }
       const float sum = warp_sum<4>(scattered_sum<4>(sums));
-      if (lane() % 4 == 0) vectors_.o[rank * vectors_.width + row + lane() / 4] += sum;
+      if (own_lane() % 4 == 0) vectors_.o[rank * vectors_.width + row + own_lane() / 4] += sum;
     }
   }
 
@@ -232,9 +231,9 @@ class HeadStep {
   __device__ __forceinline__ void normalize(int rank) const {
     float* o = vectors_.o + rank * vectors_.width;
     float squares = 0;
-    for (int col = lane(); col < width_; col += kWarpSize) squares = fmaf(o[col], o[col], squares);
+    for (int col = own_lane(); col < width_; col += kWarpSize) squares = fmaf(o[col], o[col], squares);
     const float inverse_rms = rsqrtf(warp_sum(squares) / width_ + kNormEpsilon);
-    for (int col = lane(); col < width_; col += kWarpSize) o[col] *= inverse_rms;
+    for (int col = own_lane(); col < width_; col += kWarpSize) o[col] *= inverse_rms;
   }
 
   const Token& token_;

@@ -69,14 +69,15 @@ class MappedStages {
 
   // Left to the last warp, because the first one makes the decays.
   __device__ __forceinline__ void fetch(int step, const Chunk& chunk) const {
-    if (uniform(warp()) != kWarps - 1 || !sm90::elect_one()) return;
+    if (uniform(warp_in_group()) != kWarps - 1 || !sm90::elect_one()) return;
     VectorStage& stage = stages_[step % 2];
     filled_[step % 2].arrive_expecting(sizeof(VectorStage));
     repeat<2 * kStates / 64>([&](int n) {
       const bool own = n / 2;
       const CUtensorMap& map = own == (kSide == Side::kQueries) ? chunk.problem.c_map : chunk.problem.b_map;
       const int corner[] = {n % 2 * 64, 0, chunk.first_token(), group_, chunk.sample};
-      sm90::load_box_5d((own ? stage.own : stage.other).address() + n % 2 * kBlockBytes, map, corner, filled_[step % 2]);
+      sm90::load_box_5d((own ? stage.own : stage.other).address() + n % 2 * kBlockBytes, map, corner,
+                        filled_[step % 2]);
     });
   }
 
