@@ -53,6 +53,7 @@ __device__ __forceinline__ void write_matrices(const uint32_t (&matrices)[4], Ro
 #if __CUDA_ARCH__ >= 900
   write_matrices_at<kTransposed>(row_address(lane / 8, lane % 8), matrices);
 #else
+  __syncwarp();  // as stmatrix does: other lanes may have just read these rows
 #pragma unroll
   for (int matrix = 0; matrix < 4; ++matrix) {
     const uint32_t pair = kTransposed ? transposed(matrices[matrix]) : matrices[matrix];
