@@ -24,7 +24,8 @@ TINY = Mamba3Config(
 
 
 def main(argv: list[str] | None = None) -> Trainer:
-    options, args = training.parse(training.make_parser(__doc__, length=1024), argv, per_device_train_batch_size=4)
+    parser = training.make_parser(__doc__, length=1024)
+    options, args = training.parse(parser, argv, family="mamba3", per_device_train_batch_size=4)
     documents = readers.read_documents(options.data)
 
     if options.tiny:

@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
     parser.add_argument("--lora-rank", type=int, default=8, help="(default: 8)")
     full = parser.parse_known_args(argv)[0].full
-    options, args = training.parse(parser, argv, learning_rate=2e-5 if full else 2e-4)
+    options, args = training.parse(parser, argv, family="moe", learning_rate=2e-5 if full else 2e-4)
     if options.lora_rank < 1:
         parser.error(f"expected a --lora-rank of at least 1, got {options.lora_rank}")
     if options.model and saved_rank(options.model):

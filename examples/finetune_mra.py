@@ -26,7 +26,7 @@ TINY = MraConfig(
 
 def main(argv: list[str] | None = None) -> Trainer:
     parser = training.make_parser(__doc__, length=4096)
-    options, args = training.parse(parser, argv, per_device_train_batch_size=2)
+    options, args = training.parse(parser, argv, family="mra", per_device_train_batch_size=2)
     documents = readers.read_documents(options.data)
 
     hub_kernels.enable()

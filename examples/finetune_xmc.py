@@ -16,11 +16,11 @@ from safetensors.torch import load_file, save_file
 from sparse_encoder import SparseConfig
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from training import HEAD_FILE
 from transformers import AutoModel, BertConfig, Trainer
 
 from hub_kernels.models import XmcHead
 
-HEAD_FILE = "head.safetensors"
 TINY = BertConfig(
     vocab_size=training.TINY_VOCABULARY,
     hidden_size=64,
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> XmcTrainer:
     # A pretrained encoder's outputs start out alike, so the updates of a batch's rows pile up in the head.
     parser.set_defaults(head_learning_rate=0.001 if has_text else 0.01)
     defaults = {"learning_rate": 5e-5 if has_text else 3e-3, "per_device_train_batch_size": 32}
-    options, args = training.parse(parser, argv, "sparse.txt", remove_unused_columns=False, **defaults)
+    options, args = training.parse(parser, argv, "sparse.txt", family="xmc", remove_unused_columns=False, **defaults)
     if args.gradient_accumulation_steps > 1 or args.fp16 or args.learning_rate <= 0:
         parser.error("expected a positive --learning-rate, no gradient accumulation and no --fp16, for the head's step")
     if options.num_labels is not None and options.num_labels < 1:

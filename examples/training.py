@@ -23,6 +23,7 @@ import hub_kernels
 
 SAMPLES = Path(__file__).with_name("samples")
 TINY_VOCABULARY = 260  # the special tokens, then the bytes
+HEAD_FILE = "head.safetensors"
 _STATE = "trainer_state.json"
 _SPECIAL_TOKENS = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "mask_token": "<mask>"}
 _TINY_RUN = {"max_steps": 30, "learning_rate": 3e-3, "logging_steps": 5, "per_device_train_batch_size": 4, "length": 64}
@@ -45,9 +46,14 @@ def make_parser(description: str | None, length: int) -> argparse.ArgumentParser
 
 
 def parse(
-    parser: argparse.ArgumentParser, argv: list[str] | None, sample: str = "gettysburg.txt", **defaults: Any
+    parser: argparse.ArgumentParser,
+    argv: list[str] | None,
+    sample: str = "gettysburg.txt",
+    *,
+    family: str | None = None,
+    **defaults: Any,
 ) -> tuple[argparse.Namespace, TrainingArguments]:
-    """The script's own options, and the Trainer's."""
+    """The script's own options, and the Trainer's. With a `family`, the other examples' checkpoints are refused."""
     on_gpu = torch.cuda.is_available()
     defaults |= {"output_dir": "finetuned", "logging_steps": 10, "use_cpu": not on_gpu, "bf16": on_gpu}
     if parser.parse_known_args(argv)[0].tiny:
@@ -70,6 +76,11 @@ def parse(
 
     try:
         args.resume_from_checkpoint = find_checkpoint(args, options.resume)
+        if family and (checkpoint := args.resume_from_checkpoint) and (found := _family_of(Path(checkpoint))) != family:
+            raise ValueError(
+                f"expected a checkpoint of finetune_{family}.py, but {checkpoint} is of finetune_{found}.py; "
+                "go on with that script, or start a new run in another --output-dir"
+            )
     except ValueError as error:
         parser.error(str(error))
     set_seed(args.seed)
@@ -103,6 +114,19 @@ def _step_of(state: Path) -> int:
         return int(json.loads(state.read_bytes())["global_step"])
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"expected a checkpoint's folder, but {state} can't be read ({error})") from None
+
+
+def _family_of(checkpoint: Path) -> str:
+    """Which example saves such a checkpoint."""
+    if (checkpoint / HEAD_FILE).is_file():
+        return "xmc"
+    if (checkpoint / "adapter_config.json").is_file():
+        return "moe"
+    try:
+        kind: str = json.loads((checkpoint / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"expected a model in {checkpoint}, but its config.json can't be read ({error})") from None
+    return kind if kind in ("mra", "mamba3") else "moe"
 
 
 def save_tiny(model: Any, args: TrainingArguments) -> str:

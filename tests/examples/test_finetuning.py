@@ -165,6 +165,27 @@ def test_an_earlier_run_of_another_kind_is_explained(finetune, tmp_path, capsys)
         assert message in capsys.readouterr().err
 
 
+def test_a_checkpoint_of_another_example_is_refused_and_left_alone(finetune, tmp_path, capsys):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    runs = {"lora": ["moe"], "full": ["moe", "--full"], "mra": ["mra"], "mamba3": ["mamba3"], "xmc": ["xmc"]}
+    for folder, arguments in runs.items():
+        finetune(*arguments, "--tiny", "--max-steps", 1, folder=folder)
+    before = files()
+    for folder, (owner, *_) in runs.items():
+        for other in sorted({"moe", "mra", "mamba3", "xmc"} - {owner}):
+            with pytest.raises(SystemExit, match="2"):
+                finetune(other, "--tiny", "--resume", folder=folder)
+            assert f"checkpoint-1 is of finetune_{owner}.py" in capsys.readouterr().err
+    assert files() == before
+
+    (tmp_path / "mra/checkpoint-1/config.json").unlink()
+    with pytest.raises(SystemExit, match="2"):
+        finetune("mra", "--tiny", "--resume", folder="mra")
+    assert "config.json can't be read" in capsys.readouterr().err
+
+
 def test_an_earlier_head_keeps_its_labels(finetune, tmp_path, capsys):
     def data(label):
         (tmp_path / "rows.jsonl").write_text(json.dumps({"text": "one", "labels": [label]}))
