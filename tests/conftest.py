@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: about the CPU build alone")
-    config.addinivalue_line("markers", "slow: takes huge tensors or another process; leave it out under a sanitizer")
+    config.addinivalue_line("markers", "slow: takes huge tensors or another process")
     if not os.environ.get("HUB_KERNELS_CACHE"):
         cache = os.environ["HUB_KERNELS_CACHE"] = tempfile.mkdtemp(prefix="hub-kernels-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
