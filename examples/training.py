@@ -75,19 +75,14 @@ def parse(
     args._n_gpu = min(args.n_gpu, 1)  # Several GPUs need torchrun. Without it the Trainer would use DataParallel.
 
     try:
-        args.resume_from_checkpoint = find_checkpoint(args, options.resume)
-        if family and (checkpoint := args.resume_from_checkpoint) and (found := _family_of(Path(checkpoint))) != family:
-            raise ValueError(
-                f"expected a checkpoint of finetune_{family}.py, but {checkpoint} is of finetune_{found}.py; "
-                "go on with that script, or start a new run in another --output-dir"
-            )
+        args.resume_from_checkpoint = find_checkpoint(args, options.resume, family)
     except ValueError as error:
         parser.error(str(error))
     set_seed(args.seed)
     return options, args
 
 
-def find_checkpoint(args: TrainingArguments, resume: bool) -> str | None:
+def find_checkpoint(args: TrainingArguments, resume: bool, family: str | None = None) -> str | None:
     """The checkpoint to go on from. A new run may not write over an earlier one."""
     folder = Path(str(args.output_dir))
     if folder.is_file():
@@ -103,7 +98,13 @@ def find_checkpoint(args: TrainingArguments, resume: bool) -> str | None:
         raise ValueError(f"expected a new --output-dir, but {folder} holds an earlier run; {advice}")
     else:
         return None
-    if 0 < args.max_steps <= _step_of(state):  # The Trainer would take one step more.
+    step = _step_of(state)
+    if family and (found := _family_of(state.parent)) != family:
+        raise ValueError(
+            f"expected a checkpoint of finetune_{family}.py, but {state.parent} is of finetune_{found}.py; "
+            "go on with that script, or start a new run in another --output-dir"
+        )
+    if 0 < args.max_steps <= step:  # The Trainer would take one step more.
         print(f"{state.parent} has reached --max-steps. Raise that to train on.")
         sys.exit(0)
     return str(state.parent)

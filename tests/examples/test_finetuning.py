@@ -175,9 +175,10 @@ def test_a_checkpoint_of_another_example_is_refused_and_left_alone(finetune, tmp
     before = files()
     for folder, (owner, *_) in runs.items():
         for other in sorted({"moe", "mra", "mamba3", "xmc"} - {owner}):
-            with pytest.raises(SystemExit, match="2"):
-                finetune(other, "--tiny", "--resume", folder=folder)
-            assert f"checkpoint-1 is of finetune_{owner}.py" in capsys.readouterr().err
+            for steps in (1, 30):  # The earlier run has reached the first.
+                with pytest.raises(SystemExit, match="2"):
+                    finetune(other, "--tiny", "--resume", "--max-steps", steps, folder=folder)
+                assert f"checkpoint-1 is of finetune_{owner}.py" in capsys.readouterr().err
     assert files() == before
 
     (tmp_path / "mra/checkpoint-1/config.json").unlink()
