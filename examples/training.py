@@ -1,6 +1,8 @@
 """What the fine-tuning examples share: their options, the tiny models' files, and the run itself."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -174,10 +176,18 @@ def run(trainer: Trainer) -> Trainer:
     trainer.add_callback(FollowSchedule)
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    atexit.register(_leave_process_group)
     for kernel in hub_kernels.loaded():
         trainer.accelerator.print(f"Kernel: {kernel.name} {kernel.version}, {kernel.variant}, origin {kernel.origin}")
     if not hub_kernels.loaded():
         trainer.accelerator.print("Kernel: none. This model has no layer that hub-kernels runs.")
     trainer.accelerator.print(f"Saved in {trainer.args.output_dir}")
-    trainer.accelerator.end_training()
     return trainer
+
+
+def _leave_process_group() -> None:
+    """This must come after the trainer is freed. With gloo, a group that lives on in DDP can hang or abort the exit."""
+    if torch.distributed.is_initialized():
+        gc.collect()
+        torch.distributed.destroy_process_group()

@@ -5,6 +5,7 @@ A job returns losses and whole gradients, which must not depend on the number of
 
 import contextlib
 import datetime
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -205,8 +206,8 @@ def main(folder):
     report["kernels"] = {kernel.name: (kernel.origin, str(kernel.path)) for kernel in hub_kernels.loaded()}
     torch.save(report, folder / f"rank{dist.get_rank()}")
     dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    os._exit(0)  # DTensor's caches keep the groups, and so gloo's threads, which can abort Python's own exit.

@@ -1,13 +1,20 @@
 """Two ranks on the CPU train as one process does. Starting them is slow, so one pair runs every example."""
 
+import atexit
+import gc
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+
+from ..harness import run_python
+from ..ranks import gloo_threads, lasting_gloo_threads
+from .conftest import EXAMPLES, ON_CPU
 
 STEPS = ["--tiny", "--max-steps", "4", "--save-steps", "2", "--logging-steps", "1"]
 
@@ -44,13 +51,11 @@ def steady(patch):
 
 @pytest.mark.slow
 def test_two_ranks_follow_one_process_and_resume(finetune, tmp_path, monkeypatch):
-    from ..harness import run_python
-    from .conftest import EXAMPLES, ON_CPU
-
     rows = [{"text": f"row {row}", "labels": [row % 3, 40][: row % 7]} for row in range(24)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    run_python(*launcher, __file__, EXAMPLES, tmp_path, *ON_CPU, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    run_python(*launcher, "-m", __name__, tmp_path, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    assert [json.loads((tmp_path / f"threads{rank}.json").read_text()) for rank in range(2)] == [[], []]
 
     steady(monkeypatch)
     for name, arguments in runs(tmp_path).items():
@@ -61,23 +66,26 @@ def test_two_ranks_follow_one_process_and_resume(finetune, tmp_path, monkeypatch
     torch.testing.assert_close(*heads, rtol=1e-2, atol=1e-4)
 
 
-if __name__ == "__main__":
-    import gc
-
-    from accelerate import Accelerator
-
-    examples, folder, *usual = sys.argv[1:]
-    sys.path.insert(0, examples)
+def run_rank(folder):
     with pytest.MonkeyPatch.context() as patch:
         steady(patch)
-        patch.setattr(Accelerator, "end_training", Accelerator.wait_for_everyone)  # keeps the process group
-        for name, (script, *arguments) in runs(Path(folder)).items():
+        patch.syspath_prepend(EXAMPLES)
+        for name, (script, *arguments) in runs(folder).items():
             main = importlib.import_module(f"finetune_{script}").main
             gc.freeze()
-            arguments += [*usual, *STEPS, "--per-device-train-batch-size", "2", "--output-dir"]
+            arguments += [*ON_CPU, *STEPS, "--per-device-train-batch-size", "2", "--output-dir"]
             main([*arguments, f"{folder}/{name}"])
+            assert gloo_threads(), "DDP was the last to hold the process group, and freeing it so can deadlock"
+            assert (folder / name / "training_args.bin").exists(), "a rank went on before the model was saved"
             last = main(
                 [*arguments, f"{folder}/{name}-resumed", "--resume-from-checkpoint", f"{folder}/{name}/checkpoint-2"]
             )
+    gc.unfreeze()
     assert last.args.world_size == 2 and len(last.head.labels) < last.head.num_labels
-    last.accelerator.end_training()
+
+
+if __name__ == "__main__":
+    output = Path(sys.argv[1])
+    report = output / f"threads{os.environ['RANK']}.json"
+    atexit.register(lambda: report.write_text(json.dumps(lasting_gloo_threads())))  # The first hook runs last.
+    run_rank(output)

@@ -14,6 +14,7 @@ from hub_kernels.models.xmc import XmcHead
 
 from ..gemm.cases import exact_classifier, random_classifier
 from ..harness import assert_same_bits, run_python
+from ..ranks import leave_group
 
 pytestmark = pytest.mark.slow
 LABELS = 301
@@ -89,7 +90,7 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     results = {name: exercise(counts, rank) for name, counts in BATCHES.items()}
     torch.save(results | {"refusals": misuse(rank, folder)}, folder / f"rank{rank}")
-    dist.destroy_process_group()
+    leave_group()
 
 
 @pytest.fixture(scope="module")

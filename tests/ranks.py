@@ -1,0 +1,33 @@
+"""How a rank of a test ends. A gloo thread that is still there when Python exits can abort the process."""
+
+import contextlib
+import gc
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+
+def gloo_threads():
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((thread / "comm").read_text().strip())
+    return [name for name in names if "gloo" in name]
+
+
+def lasting_gloo_threads():
+    """Linux may list a thread for a moment after it was joined."""
+    deadline = time.monotonic() + 5
+    while gloo_threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return gloo_threads()
+
+
+def leave_group():
+    """Nothing may refer to the group any more."""
+    assert gloo_threads()
+    dist.barrier()
+    gc.collect()
+    dist.destroy_process_group()
+    assert not lasting_gloo_threads()
