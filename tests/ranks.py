@@ -1,4 +1,4 @@
-"""How a rank of a test ends. A gloo thread that is still there when Python exits can abort the process."""
+"""How a test's ranks start and end. A gloo thread that is still there when Python exits can abort the process."""
 
 import contextlib
 import gc
@@ -6,6 +6,14 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
+
+from .harness import run_python
+
+
+def run_ranks(count, module, folder, **variables):
+    """Runs a module under `torchrun`, on loopback."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    run_python(*launch, "-m", module, folder, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", **variables)
 
 
 def gloo_threads():

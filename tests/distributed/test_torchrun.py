@@ -8,10 +8,11 @@ import torch
 import hub_kernels
 from hub_kernels import cache
 
-from ..harness import assert_same_bits, one_thread, run_python  # noqa: F401 (a fixture that every test uses)
+from ..harness import assert_same_bits, one_thread  # noqa: F401 (a fixture that every test uses)
 from ..integrations.compare import error
 from ..integrations.mra_models import no_stock_kernel  # noqa: F401 (likewise)
 from ..models.ssm.cases import GRADIENT_BOUNDS
+from ..ranks import run_ranks
 from . import jobs
 
 pytestmark = pytest.mark.slow
@@ -33,10 +34,8 @@ def ranks(folder):
         hub_kernels.get_kernel(name, device="cpu")
     if cache.objects_folder().exists():
         shutil.copytree(cache.objects_folder(), folder / "cache" / cache.root().name / "objects")
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={jobs.RANKS}"]
-    variables = {"HUB_KERNELS_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    run_python(*launch, "-m", jobs.__name__, str(folder), **variables)
+    variables = {"HUB_KERNELS_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    run_ranks(jobs.RANKS, jobs.__name__, folder, **variables)
     return [torch.load(folder / f"rank{rank}") for rank in range(jobs.RANKS)]
 
 

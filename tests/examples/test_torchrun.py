@@ -12,8 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ..harness import run_python
-from ..ranks import gloo_threads, lasting_gloo_threads
+from ..ranks import gloo_threads, lasting_gloo_threads, run_ranks
 from .conftest import EXAMPLES, ON_CPU
 
 STEPS = ["--tiny", "--max-steps", "4", "--save-steps", "2", "--logging-steps", "1"]
@@ -53,8 +52,7 @@ def steady(patch):
 def test_two_ranks_follow_one_process_and_resume(finetune, tmp_path, monkeypatch):
     rows = [{"text": f"row {row}", "labels": [row % 3, 40][: row % 7]} for row in range(24)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    run_python(*launcher, "-m", __name__, tmp_path, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    run_ranks(2, __name__, tmp_path)
     assert [json.loads((tmp_path / f"threads{rank}.json").read_text()) for rank in range(2)] == [[], []]
 
     steady(monkeypatch)
