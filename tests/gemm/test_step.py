@@ -5,7 +5,7 @@ import torch
 
 from hub_kernels import ops
 
-from ..harness import among_nans, assert_same_bits
+from ..harness import among_nans, assert_same_bits, captured
 from .cases import check_step, exact_classifier, random_classifier
 
 
@@ -91,15 +91,86 @@ def test_noise_is_independent_between_neighbours_and_seeds(device, half):
         assert (first * other).mean().abs() < 5 / first.numel() ** 0.5
 
 
-def test_rounding_leaves_exact_values_alone_and_keeps_nan(device, half):
+def test_rounding_leaves_exact_values_alone(device, half):
     classifier = random_classifier(device, half, bias="own")
     results = classifier.step(lr=0.0)
     assert torch.equal(results["weight"], classifier.weight)
     assert torch.equal(results["bias"], classifier.bias)
-    classifier.x[0, 0] = torch.nan
+
+
+def test_a_nan_in_the_weight_shows_in_the_loss_and_stays_in_its_label(device, half):
+    classifier = random_classifier(device, half, bias="own")
+    classifier.weight[5, 0] = torch.nan
     results = classifier.step(lr=0.1)
-    assert results["weight"].isnan().all()
-    assert results["bias"].isnan().all()
+    assert results["loss"].isnan()
+    assert results["weight"].isnan().any(1).nonzero().tolist() == results["bias"].isnan().nonzero().tolist() == [[5]]
+
+
+def with_odd_parameters(classifier):
+    """Adding zero can change the sign of a zero, and flush a subnormal number. Label 0 has a negative gradient."""
+    for tensor in (classifier.weight, classifier.bias):
+        tensor[0], tensor[1], tensor[2] = -0.0, 0.0, torch.finfo(tensor.dtype).tiny / 4
+    classifier.positives[:, 0] = 0
+    return classifier
+
+
+def assert_not_taken(classifier, results):
+    assert results["loss"].isnan()
+    assert not results["x"].any()
+    for name in ("weight", "bias"):
+        assert torch.equal(results[name].view(torch.uint8), getattr(classifier, name).view(torch.uint8)), name
+
+
+@pytest.mark.parametrize("fault", ["nan", "inf", "-inf", "huge x", "nan lr", "inf lr", "huge lr", "huge decay"])
+@pytest.mark.parametrize(("width", "bias", "stochastic"), [(40, "wide", True), (45, "own", True), (40, "own", False)])
+def test_a_step_that_is_not_finite_changes_no_bit(device, dtype, fault, width, bias, stochastic):
+    classifier = with_odd_parameters(random_classifier(device, dtype, width=width, bias=bias))
+    options = {"lr": 0.25, "weight_decay": 0.5, "chunk_size": 128, "stochastic_rounding": stochastic}
+    largest = torch.finfo(dtype).max
+    if fault == "huge x":
+        classifier.x[:] = largest
+    elif fault == "huge lr":
+        options |= {"lr": largest / 2, "weight_decay": 0.0}
+    elif fault == "huge decay":
+        classifier.weight[7], options["weight_decay"] = 8, largest
+    elif fault.endswith("lr"):
+        options["lr"] = torch.tensor(float(fault.split()[0]), device=device)
+    else:
+        classifier.x[3, 5] = float(fault)
+    assert_not_taken(classifier, classifier.step(**options))
+
+
+def test_the_reference_takes_no_such_step_either(device, fallbacks):
+    classifier = with_odd_parameters(random_classifier(device, torch.float64, bias="own"))
+    classifier.x[3, 5] = torch.nan
+    assert_not_taken(classifier, classifier.step(lr=0.25, weight_decay=0.5))
+    assert fallbacks
+
+
+def test_large_steps_that_fit_are_taken(device, dtype):
+    classifier = random_classifier(device, dtype)
+    check_step(classifier, lr=torch.finfo(torch.float16).max / 64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrong", [-2, 301, 2**40])
+def test_a_wrong_id_on_the_gpu_changes_no_bit(device, dtype, wrong):
+    classifier = with_odd_parameters(random_classifier(device, dtype))
+    classifier.positives[4, 1] = wrong
+    assert_not_taken(classifier, classifier.step(lr=0.25, weight_decay=0.5))
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_graph_decides_anew(device, dtype):
+    classifier = with_odd_parameters(random_classifier(device, dtype))
+    live, lr = classifier.clone(), torch.tensor(torch.nan, device=device)
+    graph, (loss, grad_x) = captured(lambda: ops.linear_bce_step(*live.arguments, lr=lr, seed=7))
+    results = {"loss": loss, "x": grad_x, "weight": live.weight, "bias": live.bias}
+    graph.replay()
+    assert_not_taken(classifier, results)
+    lr.fill_(0.25)
+    graph.replay()
+    assert_same_bits(results, classifier.step(lr=0.25, seed=7))
 
 
 def test_default_seed_follows_torchs_generator(device):

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from . import checks, native, reference
 from ._ops import ops
+from .finite import finite_step
 
 Labels = tuple[int, int, int]  # the weight's first label, the whole classifier's count, and the chunk size or 0
 
@@ -64,7 +65,8 @@ def linear_bce_step(
 ) -> tuple[Tensor, Tensor | None]:
     """One step of SGD on `linear_bce`, in place on `weight` and `bias`, with no weight gradient stored.
 
-    Returns the loss and its gradient for `x`, both in fp32 and both from before the update.
+    Returns the loss and its gradient for `x`, both in fp32 and both from before the update. A step that is not
+    finite changes nothing: its loss is NaN, and its gradient zero.
     """
     checks.check_axes("x", x, "rows", "width")
     checks.check_axes("weight", weight, "labels", "width")
@@ -84,8 +86,10 @@ def linear_bce_step(
         seed = _seed_tensor(seed, x.device) if stochastic_rounding and weight.element_size() == 2 else None
         if not torch.compiler.is_compiling():
             torch.autograd.graph.increment_version([weight] if bias is None else [weight, bias])
-        losses, grad_x = step(x, weight, positives, bias, *labels, factor, rate * factor, keep, seed, input_grad)
-        return losses.sum() / terms if reduction == "mean" else losses.sum(), grad_x if input_grad else None
+        taken, x, positives, numbers = finite_step(x, positives, labels[1], factor, rate * factor, keep)
+        losses, grad_x = step(x, weight, positives, bias, *labels, *numbers, seed, input_grad)
+        loss = losses.sum().where(taken, torch.nan)
+        return loss / terms if reduction == "mean" else loss, grad_x if input_grad else None
 
 
 def _checked(
