@@ -7,16 +7,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import settings
+from . import locks, settings
+from .bytecode import write_bytecode
 from .documents import FORMAT, check_format, fields_of, read_json, to_json
 from .errors import KernelError, announce
-from .metadata import content_hash, digest_files, hash_of, verify_build
+from .metadata import METADATA, content_hash, digest_files, hash_file, hash_of, read_build, verify_build
 
 ENTRY = "entry.json"
-_LONGEST_WAIT_SECONDS = 3600
 _ABANDONED_SECONDS = 24 * 3600
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -39,10 +40,11 @@ class Entry(NamedTuple):
     payload: Path
     content_hash: str
     provenance: Provenance
+    metadata_hash: str = ""  # A build's digest leaves out the file that holds it.
 
     def verify(self) -> None:
         found = verify_build(self.payload).content_hash if self.kind == "build" else _hash_folder(self.payload)
-        if found != self.content_hash:
+        if found != self.content_hash or (self.metadata_hash and self.metadata_hash != _hash_metadata(self.payload)):
             raise KernelError("it fails its digest: the cached files have changed")
 
 
@@ -78,7 +80,8 @@ def read_entry(folder: Path) -> Entry:
     check_format(document, folder / ENTRY)
     with fields_of(folder / ENTRY):
         provenance = Provenance(*(document[field] for field in Provenance._fields))
-        return Entry(folder, document["kind"], folder / document["payload"], document["content-hash"], provenance)
+        hashes = document["content-hash"], document.get("metadata-hash", "")
+        return Entry(folder, document["kind"], folder / document["payload"], hashes[0], provenance, hashes[1])
 
 
 def add(scope: str, kind: str, payload: Path, provenance: Provenance, *, key: object) -> Entry:
@@ -88,18 +91,17 @@ def add(scope: str, kind: str, payload: Path, provenance: Provenance, *, key: ob
     payload = payload.rename(staged / payload.name)
     digest = verify_build(payload).content_hash if kind == "build" else _hash_folder(payload)
     document = {"format": FORMAT, "kind": kind, "payload": payload.name, "content-hash": digest}
-    (staged / ENTRY).write_bytes(to_json(document | provenance._asdict()))
     folder = root() / "kernels" / scope / hash_of([kind, key, provenance])[:20]
-    folder.parent.mkdir(parents=True, exist_ok=True)
     if kind == "build":
-        import compileall
-
+        document["metadata-hash"] = _hash_metadata(payload)
         # Loads write nothing, so this is the one chance to spare them the compilation.
-        compileall.compile_dir(payload, quiet=2, ddir=str(folder / payload.name))
+        write_bytecode(staged, payload, folder / payload.name)
+    (staged / ENTRY).write_bytes(to_json(document | provenance._asdict()))
+    folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         staged.rename(folder)
     except OSError:
-        if not is_sound(folder):
+        if not is_sound(folder) or _claims(folder) != _claims(staged):
             remove(folder)
             staged.rename(folder)
     return read_entry(folder)
@@ -141,22 +143,11 @@ def workspaces(*, abandoned: bool = False) -> list[Path]:
 
 @contextmanager
 def one_at_a_time(name: str) -> Iterator[None]:
-    """Spare other processes the same download or build. Nothing breaks where locks do not work."""
-    import filelock
-
-    lock = filelock.FileLock(root() / "locks" / f"{name}.lock")
-    with suppress(OSError, NotImplementedError):
-        (root() / "locks").mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=1)
-        except filelock.Timeout:
-            announce(f"waiting for another process that is fetching or building {name}")
-            lock.acquire(timeout=_LONGEST_WAIT_SECONDS)
-    try:
+    """Spare other threads and processes the same download or build. Nothing breaks where locks do not work."""
+    notice = partial(announce, f"waiting for another process to fetch or build {name}")
+    path = root() / "locks" / f"{name}.lock"
+    with locks.thread_lock(path), locks.file_lock(path, notice):
         yield
-    finally:
-        with suppress(OSError):
-            lock.release()
 
 
 def children(folder: Path) -> list[Path]:
@@ -172,6 +163,17 @@ def is_sound(folder: Path) -> bool:
     except (KernelError, OSError):
         return False
     return True
+
+
+def _claims(folder: Path) -> object:
+    """What an entry says of itself, but for hashes: two compilations of one build may differ in their bytes."""
+    entry = read_entry(folder)
+    build = read_build(entry.payload)._replace(content_hash="") if entry.kind == "build" else None
+    return entry.kind, entry.provenance, build
+
+
+def _hash_metadata(folder: Path) -> str:
+    return hash_file(folder / METADATA).hex()
 
 
 def _hash_folder(folder: Path) -> str:

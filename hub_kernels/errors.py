@@ -13,4 +13,4 @@ class FallbackWarning(RuntimeWarning):
 
 def announce(message: str) -> None:
     """Tell the user about a wait. Standard output stays free for the program's own results."""
-    print(f"hub-kernels: {message}", file=sys.stderr, flush=True)
+    print(f"hub-kernels: {message}\n", end="", file=sys.stderr, flush=True)  # One write, so that lines stay whole.

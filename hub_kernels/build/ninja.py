@@ -5,12 +5,14 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import KernelError, announce
+from ..errors import KernelError
+from ..locks import waiting
+from .progress import progress
 from .toolchain import find_ninja
 
 _BYTES_PER_JOB = 3 << 30  # nvcc on a CUTLASS file, or g++ on all of ATen
@@ -33,7 +35,7 @@ def run_steps(steps: Sequence[Step], folder: Path, cwd: Path, title: str, *, ver
     environment = os.environ | {"NINJA_STATUS": _STATUS, "TERM": "dumb", "TMPDIR": str(folder)}
     output = []
     with (
-        _progress(title, len(steps)) as advance,
+        progress(title, len(steps), plain=verbose) as advance,
         subprocess.Popen(
             command,
             cwd=folder,
@@ -46,7 +48,7 @@ def run_steps(steps: Sequence[Step], folder: Path, cwd: Path, title: str, *, ver
         ) as process,
     ):
         try:
-            for line in process.stdout or ():
+            for line in _awaited(iter(process.stdout or ())):
                 if line.startswith(_STATUS):
                     advance(line.removeprefix(_STATUS).strip())
                     continue
@@ -80,6 +82,15 @@ def job_count() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
 
 
+def _awaited(lines: Iterator[str]) -> Iterator[str]:
+    while True:
+        with waiting():
+            line = next(lines, None)
+        if line is None:
+            return
+        yield line
+
+
 def _free_memory() -> int:
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError):
@@ -106,20 +117,3 @@ def _failure(output: list[str]) -> str:
     if _KILLED.search("".join(output)):
         text += "\nThe compiler was killed, probably for lack of memory. Try again with MAX_JOBS=1."
     return text
-
-
-@contextmanager
-def _progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
-    announce(f"building {title}")
-    if not sys.stderr.isatty():
-        counts = iter(range(1, total + 1))
-        yield lambda label: announce(f"[{next(counts, total)}/{total}] {label}")
-        return
-
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=total)
-        yield lambda label: progress.update(task, advance=1, description=label)

@@ -4,6 +4,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from .toolchain import Compiler, Cuda
 
 SUPPORTED_BACKENDS = ("cpu", "cuda")
 NAME_MACRO = "TORCH_EXTENSION_NAME"
+_OUR_HEADER = Path(__file__).parent / "registration.h"
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _X86_FLAG = re.compile(
     r"-m(no-)?(avx|s?sse|amx|fma|f16c|bmi|popcnt|lzcnt|(arch|tune)=(x86|core|.*(lake|well|rapids)|znver))"
@@ -172,7 +174,9 @@ class _Commands:
             raise KernelError(f"{path} is CUDA code, but it is listed for the {self.machine.backend} backend")
         files = self.source.hash_files(self.source.included_by([path], self.machine.backend))
         tools = [self.cxx.identity, self.cuda and self.cuda.nvcc.identity, str(torch.__version__), self.machine.cpu]
-        return Unit(path, tuple(command), hash_of([path, command, files, tools]))
+        # Our own header counts by its text, so that copies of hub-kernels in different places share their objects.
+        words = [_OUR_HEADER.read_text() if word == str(_OUR_HEADER.parent) else word for word in command]
+        return Unit(path, tuple(command), hash_of([path, words, files, tools]))
 
     def _host_command(self, path: str, table: Table, shared: list[str]) -> list[str]:
         language = ["-x", "c"] if path.endswith(".c") else [self._standard()]
@@ -194,7 +198,7 @@ class _Commands:
 
     def _nvcc_host(self) -> str:
         """nvcc takes one program, so a launcher such as ccache and any flags are left out."""
-        return next(word for word in reversed(self.cxx.command) if not word.startswith("-"))
+        return list(takewhile(lambda word: not word.startswith("-"), self.cxx.command))[-1]
 
     def _standard(self) -> str:
         return "-std=c++20" if self.stable_abi or self.machine.torch >= (2, 12) else "-std=c++17"
@@ -219,7 +223,7 @@ class _Commands:
         system += [torch_include, torch_include / "torch/csrc/api/include", Path(sysconfig.get_path("include"))]
         system += self.cuda.include_folders() if self.cuda else []
         # Last, since some kernels have a registration.h of their own.
-        last = [*(toolchain.nvidia_wheel_includes() if self.cuda else []), Path(__file__).parent]
+        last = [*(toolchain.nvidia_wheel_includes() if self.cuda else []), _OUR_HEADER.parent]
         own = [f"-I{folder}" for folder in (*table.include, "csrc", "torch-ext")]
         return [*own, *_system_includes(system + last)]
 

@@ -1,18 +1,17 @@
 """Finds and loads kernels, and remembers what this process has loaded."""
 
-import threading
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from .. import settings
+from .. import locks, settings
 from ..errors import FallbackWarning, KernelError
 from ..machine import this_machine
 from ..variants import Machine
 from ..versions import show
-from .request import Name, canonical, make_request
+from .request import Name, Request, canonical, make_request
 from .search import Resolution, Search
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ class _Fallbacks:
             warnings.warn(f"{self.name}: {op} runs in plain PyTorch: {reason}", FallbackWarning, stacklevel=4)
 
 
-_lock = threading.RLock()  # Reentrant, since a kernel may load another as it is imported.
 # Failures are kept too, so that a model of many layers makes one attempt.
 _outcomes: dict[tuple[str, Machine, tuple[object, ...]], Resolution | KernelError] = {}
 _fallbacks: dict[ModuleType, _Fallbacks] = {}
@@ -72,18 +70,10 @@ def get_kernel(
     Raises:
         KernelError: nothing could be loaded. The message lists each candidate and why it was refused.
     """
-    machine = this_machine(device)
-    request = make_request(name, machine, version=version, revision=revision, trust_remote_code=trust_remote_code)
-    switches = (settings.jit(), settings.disabled(), settings.strict(), settings.offline(), settings.cache_folder())
-    asked = (version, revision, request.scope, request.archs, request.sources, request.trusted, repr(request.pin))
-    key = (request.name, machine, switches + asked)
-    with _lock:
-        if key not in _outcomes:
-            try:
-                _outcomes[key] = _watched(Search(request).load())
-            except KernelError as error:
-                _outcomes[key] = error
-        outcome = _outcomes[key]
+    with locks.working():
+        machine = this_machine(device)
+        request = make_request(name, machine, version=version, revision=revision, trust_remote_code=trust_remote_code)
+        outcome = _outcome(request, version)
     if isinstance(outcome, KernelError):
         raise outcome.with_traceback(None)
     return outcome.module
@@ -99,9 +89,11 @@ def has_kernel(
 ) -> bool:
     """Is a native build to be had without compiling? Sources are asked, but nothing is downloaded. Never raises."""
     try:
-        machine = this_machine(device)
-        request = make_request(name, machine, version=version, revision=revision, trust_remote_code=trust_remote_code)
-        return Search(request).foresee() in ("installed", "cache", "download")
+        with locks.working():
+            request = make_request(
+                name, this_machine(device), version=version, revision=revision, trust_remote_code=trust_remote_code
+            )
+            return Search(request).foresee() in ("installed", "cache", "download")
     except Exception:
         return False
 
@@ -117,8 +109,9 @@ def explain(name: Name, *, device: "Device" = None) -> str:
         ]
         if reports:
             return "\n".join(dict.fromkeys(reports))
-        search = Search(make_request(name, machine))
-        search.foresee()
+        with locks.working():
+            search = Search(make_request(name, machine))
+            search.foresee()
         return str(search.trail)
     except KernelError as error:
         return str(error)
@@ -134,6 +127,19 @@ def loaded() -> list[LoadedKernel]:
                 build.name, show(build.version), str(build.variant), path, origin, _fallbacks_of(outcome.module)
             )
     return list(records.values())
+
+
+def _outcome(request: Request, version: int | str | None) -> Resolution | KernelError:
+    switches = (settings.jit(), settings.disabled(), settings.strict(), settings.offline(), settings.cache_folder())
+    asked = (version, request.query.revision, request.scope, request.archs, request.sources, request.trusted)
+    key = (request.name, request.machine, (*switches, *asked, repr(request.pin)))
+    with locks.thread_lock(key):
+        if key not in _outcomes:
+            try:
+                _outcomes[key] = _watched(Search(request).load())
+            except KernelError as error:
+                _outcomes[key] = error
+        return _outcomes[key]
 
 
 def _watched(resolution: Resolution) -> Resolution:

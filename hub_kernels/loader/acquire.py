@@ -15,8 +15,6 @@ from ..versions import Version, show
 from .candidates import Candidate, Found, entry_refusal
 from .request import Request
 
-_NO_SOURCE = "no source of it is at hand"
-
 
 class Acquirer:
     def __init__(self, request: Request) -> None:
@@ -47,7 +45,7 @@ class Acquirer:
         if not settings.jit():
             refusal = "HUB_KERNELS_JIT=0 forbids compiling"
         elif not self.has_source():
-            refusal = _NO_SOURCE
+            refusal = self.request.why_no_source
         elif probe and (source := self.request.source):
             from ..build.plan import plan_build
 
@@ -88,7 +86,7 @@ class Acquirer:
             if not found or found[0].version < version:
                 found = self._download_source(shelf, filename)
         if not found:
-            raise KernelError(_NO_SOURCE)
+            raise KernelError(self.request.why_no_source)
         _check_pin(self.request, found[0], backend)
         return found
 

@@ -1,46 +1,59 @@
 """Imports a build, or a kernel's package as its own reference, without writing to disk."""
 
 import importlib.util
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
 from ..build.source import ops_module_text
+from ..bytecode import Compiled, read_bytecode
 from ..errors import KernelError
+from ..locks import thread_lock
 from ..metadata import hash_of
 from ..variants import Build
+from .finder import package_start, serve
 
 # The modules that Hugging Face's closed list of python-depends stands for.
 _DEPENDENCY_MODULES = {"nvidia-cutlass-dsl": "cutlass", "tvm-ffi": "tvm_ffi", "onednn": None}
 _content_hashes: dict[str, str] = {}
+_unfinished: dict[str, int] = {}  # a package that is being imported -> the process that began it
 
 
-def import_build(build: Build, folder: Path) -> ModuleType:
+def import_build(build: Build, folder: Path, entry: Path | None = None) -> ModuleType:
+    """`folder` has just been verified. `entry` is the cache entry around it, which may hold its bytecode."""
     _check_dependencies(build)
     # Torch ends the process if an op namespace is defined twice, so a build is imported once, by whichever loader.
-    name = build.id if build.id in sys.modules else f"_hub_kernels{build.id}"
-    if name in sys.modules:
-        if _content_hashes.get(build.id, build.content_hash) != build.content_hash:
-            raise KernelError(f"a different build with the id {build.id} is loaded already")
-        return sys.modules[name]
-    try:
-        module = _import_package(name, *_package_code(build, folder))
-    finally:
-        _share_submodules(name, build.id)
-    _content_hashes[build.id] = build.content_hash
-    return module
+    with thread_lock(build.id):
+        name = build.id if build.id in sys.modules else f"_hub_kernels{build.id}"
+        if module := _imported(name):
+            if _content_hashes.get(build.id, build.content_hash) != build.content_hash:
+                raise KernelError(f"a different build with the id {build.id} is loaded already")
+            return module
+        try:
+            module = _import_package(name, _locations(build, folder), read_bytecode(entry) if entry else {})
+        finally:
+            _share_submodules(name, build.id)
+        _content_hashes[build.id] = build.content_hash
+        return module
 
 
 def import_reference(build: Build, package: Path) -> ModuleType:
     namespace = f"_{build.name.replace('-', '_')}_universal_{hash_of([build.source_hash, build.content_hash])[:10]}"
     name = f"_hub_kernels{namespace}"
-    if name in sys.modules:
-        return sys.modules[name]
-    ops = sys.modules[f"{name}._ops"] = ModuleType(f"{name}._ops")
-    exec(ops_module_text(namespace, None), ops.__dict__)
-    return _import_package(name, package, None)
+    with thread_lock(namespace):
+        if module := _imported(name):
+            return module
+        ops = sys.modules[f"{name}._ops"] = ModuleType(f"{name}._ops")
+        exec(ops_module_text(namespace, None), ops.__dict__)
+        return _import_package(name, [package], {})
+
+
+def _imported(name: str) -> ModuleType | None:
+    if _unfinished.get(name, os.getpid()) != os.getpid():
+        raise KernelError("this process was forked in the middle of its import. Load the kernel before the fork.")
+    return sys.modules.get(name)
 
 
 def _check_dependencies(build: Build) -> None:
@@ -52,35 +65,36 @@ def _check_dependencies(build: Build) -> None:
             raise KernelError(f"it needs the Python package {dependency}, which is not installed")
 
 
-def _package_code(build: Build, folder: Path) -> tuple[Path, Path | None]:
-    """The package's folder, and the archive that holds its Python files in the "zip" layout."""
+def _locations(build: Build, folder: Path) -> list[Path]:
+    """In the "zip" layout, an archive beside the library holds the Python files."""
     archive = folder / f"{build.id}.zip"
     if archive.is_file():
-        return folder, archive
-    return folder if (folder / "__init__.py").is_file() else folder / build.name.replace("-", "_"), None
+        return [archive, folder]
+    return [folder if (folder / "__init__.py").is_file() else folder / build.name.replace("-", "_")]
 
 
-def _import_package(name: str, folder: Path, archive: Path | None) -> ModuleType:
-    locations = [str(path) for path in (folder, archive) if path]
-    spec = importlib.util.spec_from_file_location(
-        name, f"{locations[-1]}/__init__.py", submodule_search_locations=locations
-    )
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+def _import_package(name: str, locations: Sequence[Path], compiled: Compiled) -> ModuleType:
+    """`locations` become the package's `__path__`. The first holds its `__init__.py`."""
+    paths = [str(location.absolute()) for location in locations]
+    _unfinished[name] = os.getpid()
     try:
-        with _no_bytecode():
-            if archive:
-                import zipimport
-
-                exec(zipimport.zipimporter(str(archive)).get_code("__init__"), module.__dict__)
-            else:
-                spec.loader.exec_module(module)
+        for folder in filter(os.path.isdir, paths):
+            serve(folder, compiled)
+        loader, code = package_start(name, paths[0])
+        spec = importlib.util.spec_from_file_location(
+            name, os.path.join(paths[0], "__init__.py"), loader=loader, submodule_search_locations=paths
+        )
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        exec(code, module.__dict__)
     except BaseException as error:
-        del sys.modules[name]
+        sys.modules.pop(name, None)
         if not isinstance(error, Exception):
             raise
         cause = error.__cause__ if isinstance(error.__cause__, OSError) else error  # torch hides dlopen's words
         raise KernelError(f"it failed to load: {type(cause).__name__}: {cause}") from error
+    finally:
+        del _unfinished[name]
     return module
 
 
@@ -92,12 +106,3 @@ def _share_submodules(name: str, build_id: str) -> None:
     for key, module in list(sys.modules.items()):
         if key.startswith(f"{name}."):
             sys.modules.setdefault(build_id + key.removeprefix(name), module)
-
-
-@contextmanager
-def _no_bytecode() -> Iterator[None]:
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before

@@ -37,11 +37,22 @@ class Request(NamedTuple):
     trusted: bool = True
     pin: Pin | None = None
     by_name: bool = False
+    shipped: Source | None = None  # what hub-kernels has under this name, even if another version is wanted
 
     @property
     def target_gpu(self) -> str:
         """Cache entries remember this, since the best build for one GPU may be a poor one for the next."""
         return " ".join(show(arch.capability) for arch in self.archs)
+
+    @property
+    def why_no_source(self) -> str:
+        if not (self.pin and self.shipped and self.pin.version != self.shipped.version):
+            return "no source of it is at hand"
+        pinned, shipped = show(self.pin.version), show(self.shipped.version)
+        return (
+            f"the lock file pins version {pinned}, and this hub-kernels ships the source of {shipped}. Run "
+            f"`hub-kernels lock {self.name}` to move on, or put the wheel or source archive of {pinned} in a source."
+        )
 
     def refusal(self, build: Build, *, compiled_here: bool = False) -> str | None:
         """Why this build is not the kernel asked for, or cannot run here."""
@@ -56,6 +67,8 @@ class Request(NamedTuple):
         """The reasons that hold on every machine."""
         if not self.query.accepts(build.version):
             wanted = f"this hub-kernels needs {show(self.source.version)}" if self.source else "it was not asked for"
+            if self.pin and self.query.accepts(self.pin.version):
+                wanted = f"the lock file pins version {show(self.pin.version)}"
             return f"it is version {show(build.version)}, and {wanted}"
         return self.pin.refusal(build, compiled_here=compiled_here) if self.pin else None
 
@@ -67,8 +80,8 @@ class Request(NamedTuple):
         return None
 
     def _tier_refusal(self, build: Build) -> str | None:
-        gpu = self.machine.gpu
-        if not (gpu and self.source and any(table.tier for table in self.source.manifest.tables)):
+        gpu, source = self.machine.gpu, self.source or self.shipped
+        if not (gpu and source and any(table.tier for table in source.manifest.tables)):
             return None
         held = best_arch(build.archs, gpu)
         if held and held.capability > self.archs[0].capability:
@@ -115,17 +128,29 @@ def canonical(name: Name) -> str:
 
 
 def _for_name(request: Request, *, any_version: bool) -> Request:
-    query, source = request.query._replace(name=request.name), workspace.member(request.name)
-    if source and not any_version:
-        # The front calls what this version of the kernel has: later ones of its major version have it too.
-        oldest: Version = source.version
-        query = query._replace(accepts=lambda version: oldest <= version < (oldest[0] + 1,), major=oldest[0])
-    if source and (query.revision or not query.accepts(source.version)):
-        source = None
+    query, shipped = request.query._replace(name=request.name), workspace.member(request.name)
+    source = None
+    if shipped:
+        query = _for_shipped(query, shipped.version, request.pin, any_version=any_version)
+        pinned = request.pin.version if request.pin else shipped.version
+        if not query.revision and query.accepts(shipped.version) and pinned == shipped.version:
+            source = shipped
     sources = request.sources
     if request.pin and request.pin.repo and HUB_SCHEME + request.pin.repo not in sources:
         sources += (HUB_SCHEME + request.pin.repo,)
-    return request._replace(scope=request.name, query=query, source=source, sources=sources, by_name=True)
+    return request._replace(
+        scope=request.name, query=query, source=source, sources=sources, by_name=True, shipped=shipped
+    )
+
+
+def _for_shipped(query: Query, shipped: Version, pin: Pin | None, *, any_version: bool) -> Query:
+    """An earlier version has faults that the shipped one mends, so it runs only if it is locked or asked for."""
+    asked, pinned = query.accepts, pin.version if pin else None
+    if query.revision or not asked(shipped):
+        return query
+    if not any_version:  # The ops work with every version of the kernel's major version.
+        query, asked = query._replace(major=shipped[0]), matcher(shipped[0])
+    return query._replace(accepts=lambda version: asked(version) and (version >= shipped or version == pinned))
 
 
 def _for_repo(request: Request, trust_remote_code: bool) -> Request:

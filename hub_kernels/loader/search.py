@@ -147,7 +147,8 @@ class Search:
 
     def _load(self, candidate: Candidate) -> Resolution:
         found = _obtain(candidate)
-        return Resolution(import_build(found.build, found.folder), found, self.trail)
+        entry = None if found.origin == "installed" else found.folder.parent
+        return Resolution(import_build(found.build, found.folder, entry), found, self.trail)
 
     def _reference_on_purpose(self) -> bool:
         if settings.disabled():

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..archives import check_download_size, check_relative, check_size
 from ..documents import MAX_DOCUMENT_BYTES, parse_json
 from ..errors import KernelError
+from ..locks import waiting
 from ..metadata import METADATA, from_metadata, from_record, is_bytecode
 from ..variants import UNIVERSAL, Build, parse_variant
 from .hub_client import Repo, find_repo, get_json, hub_errors
@@ -100,7 +101,7 @@ class VariantShelf(Shelf):
             check_size(folder, len(sizes), sum(sizes.values()))
             for path in sizes:
                 check_relative(path, self.repo)
-            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            with waiting(), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
                 list(pool.map(lambda path: self._repo.download(self.commit, path, workspace / "download"), sizes))
         return workspace / "download" / folder
 

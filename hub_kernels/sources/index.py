@@ -14,6 +14,7 @@ from ..archives import check_download_size
 from ..documents import MAX_DOCUMENT_BYTES, parse_json
 from ..errors import KernelError
 from ..filenames import RECORD_HEADER, is_distribution_of
+from ..locks import waiting
 from ..metadata import from_record
 from ..variants import Build
 from .shelf import Query, Shelf, without_secrets
@@ -92,7 +93,7 @@ class IndexShelf(Shelf):
         if self._login and (parts.scheme, parts.netloc) == self._origin:  # The login goes to the index's host alone.
             request.add_unredirected_header("Authorization", f"Basic {self._login.decode()}")
         try:
-            with retrying(lambda: urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)) as response:
+            with waiting(), retrying(lambda: urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)) as response:
                 yield response
         except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError, ValueError) as error:
             raise KernelError(without_secrets(f"cannot read {url} ({error})")) from None

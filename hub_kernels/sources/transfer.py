@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import KernelError
+from ..locks import waiting
 from ..metadata import hash_file
 
 TIMEOUT_SECONDS = 30
@@ -17,14 +18,15 @@ Result = TypeVar("Result")
 
 def retrying(call: Callable[[], Result]) -> Result:
     """Try again while the server says that it is busy. A server that is down fails at once."""
-    for pause in _PAUSES_SECONDS:
-        try:
-            return call()
-        except Exception as error:
-            if status_of(error) not in _BUSY:
-                raise
-        time.sleep(pause)
-    return call()
+    with waiting():
+        for pause in _PAUSES_SECONDS:
+            try:
+                return call()
+            except Exception as error:
+                if status_of(error) not in _BUSY:
+                    raise
+            time.sleep(pause)
+        return call()
 
 
 def status_of(error: BaseException) -> int | None:

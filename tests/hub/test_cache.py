@@ -45,7 +45,7 @@ def wait_for(path):
 def test_eight_processes_cause_one_build(tiny):
     lines, log = run_ranks(8, LOAD, tiny)
     assert lines == ["7 cache"] * 7 + ["7 jit"]
-    assert log.count("building tiny") == 1
+    assert log.count("hub-kernels: building tiny") == 1
 
 
 @pytest.mark.parametrize("flock", ["lambda *args: None", "lambda *args: os.close(-1)"], ids=["does nothing", "raises"])
