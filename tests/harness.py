@@ -11,6 +11,9 @@ import torch
 
 import hub_kernels
 
+# The one time limit of the tests. It only ends a wait that would never end, so no slow machine may reach it.
+HUNG_SECONDS = 600
+
 
 def parametrize_devices(metafunc, dtypes):
     """A test that takes `device` runs on each device; one that also takes `dtype`, in each of `dtypes[device]`."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from .harness import run_python
+from .harness import HUNG_SECONDS, run_python
 
 
 def run_ranks(count, module, folder, **variables):
@@ -26,7 +26,7 @@ def gloo_threads():
 
 def lasting_gloo_threads():
     """Linux may list a thread for a moment after it was joined."""
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + HUNG_SECONDS
     while gloo_threads() and time.monotonic() < deadline:
         time.sleep(0.01)
     return gloo_threads()

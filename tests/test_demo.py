@@ -18,6 +18,8 @@ from hub_kernels.cli import demo_measure, demo_model
 from hub_kernels.cli.demo import demo
 from hub_kernels.integrations.moe import forward
 
+from .harness import HUNG_SECONDS
+
 WORDS = ["<unk>", "[bold]", "[/red]", ":smile:", "sky", "blue", "is", "the"]
 SIZES = {"vocab_size": len(WORDS), "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": None, "max_position_embeddings": 128}
@@ -52,6 +54,7 @@ def _offline(monkeypatch, tmp_path):
 
 
 def use_hub(monkeypatch, port):
+    monkeypatch.setattr(demo_model, "_HUB_TIMEOUT", HUNG_SECONDS)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(
         demo_model, "hf_hub_url", lambda name, file: f"http://127.0.0.1:{port}/{name}/resolve/main/{file}"

@@ -24,6 +24,7 @@ import hub_kernels
 from hub_kernels.models import XmcHead
 from hub_kernels.ops import _dispatch
 
+from ..harness import HUNG_SECONDS
 from ..integrations import families, mamba2_models, mra_models
 from ..models.ssm import cases as mamba
 from ..pages import DOCS, snippets
@@ -196,7 +197,7 @@ else:  # Later versions don't split an expert over ranks.
 
 
 def main(folder):
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=5))
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=HUNG_SECONDS))
     hub_kernels.enable()
     report = {"results": {}, "kernels used": {}}
     for name, job in JOBS.items():

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from hub_kernels import loader
 from hub_kernels.build import workspace
-from hub_kernels.sources import transfer
+from hub_kernels.sources import hub_client, index, transfer
 
+from ..harness import HUNG_SECONDS
 from .fixtures import cli, write_kernel
 from .servers import FileServer, Hub
 
@@ -25,6 +26,8 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # GPUs are described, not used.
     monkeypatch.setattr(loader, "_outcomes", {})
     monkeypatch.setattr(transfer, "_PAUSES_SECONDS", (0, 0, 0, 0))
+    for client in (hub_client, index):
+        monkeypatch.setattr(client, "TIMEOUT_SECONDS", HUNG_SECONDS)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "cache"
 
@@ -66,6 +69,8 @@ def files(tmp_path):
 def hub(tmp_path, monkeypatch):
     server = Hub()
     variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": Hub.TOKEN}
+    patience = dict.fromkeys(("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"), HUNG_SECONDS)
+    variables |= {name: str(seconds) for name, seconds in patience.items()}
     for name, value in (variables | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}).items():
         monkeypatch.setenv(name, value)
     # The client reads its variables at import.
@@ -73,7 +78,7 @@ def hub(tmp_path, monkeypatch):
     patched = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
     patched |= {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}
     patched |= {"HF_TOKEN_PATH": str(tmp_path / "hf/token"), "HF_HUB_CACHE": str(tmp_path / "hf/hub")}
-    for name, value in patched.items():
+    for name, value in (patched | patience).items():
         monkeypatch.setattr(constants, name, value)
     yield server
     server.stop()

@@ -17,6 +17,8 @@ from hub_kernels.metadata import content_hash, digest_files, to_record
 from hub_kernels.variants import Build, Machine, parse_variant
 from hub_kernels.versions import parse_release
 
+from ..harness import HUNG_SECONDS
+
 H100 = Machine("cuda", (2, 13), glibc=(2, 35), cuda=(13, 0), gpu=(9, 0))
 CUDA_VARIANT = "torch-stable-abi210-cu130-x86_64-linux"
 
@@ -126,7 +128,7 @@ def start_python(code, *args, **variables):
 
 
 def finish(process):
-    out, err = process.communicate(timeout=600)
+    out, err = process.communicate(timeout=HUNG_SECONDS)
     assert process.returncode == 0, err
     return out.strip(), err
 

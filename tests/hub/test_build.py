@@ -165,6 +165,14 @@ def test_the_id_covers_the_compiler(tiny, tmp_path, monkeypatch):
     assert plan_of(tiny).build.id != first
 
 
+def test_the_id_covers_our_header_by_its_text(tiny, tmp_path, monkeypatch):
+    first = plan_of(tiny).build.id
+    monkeypatch.setattr(plan, "_OUR_HEADER", write(tmp_path / "copy/registration.h", plan._OUR_HEADER.read_text()))
+    assert plan_of(tiny).build.id == first
+    write(plan._OUR_HEADER, "// changed\n")
+    assert plan_of(tiny).build.id != first
+
+
 def test_an_edit_recompiles_only_what_it_touches(tiny, cache, capfd, restart):
     replace_in(tiny / "build.toml", '"value.cpp"', '"value.cpp", "other.cpp"')
     write(tiny / "other.cpp", "")
@@ -257,6 +265,15 @@ def test_every_file_knows_the_tiers_that_are_in(tiny):
         assert [re.findall(r"-DHK_TIER_(\w+)=1", " ".join(unit.command)) for unit in units] == [tiers] * (
             len(tiers) + 1
         )
+
+
+@needs_nvcc
+@pytest.mark.parametrize("cxx", ["g++ -pthread -B {}", "nice g++ --sysroot / -isystem {}"])
+def test_nvcc_gets_the_compiler_from_a_cxx_with_flags(tiny, tmp_path, monkeypatch, cxx):
+    add_tiers(tiny)
+    monkeypatch.setenv("CXX", cxx.format(tmp_path))
+    (command,) = [unit.command for unit in plan_of(tiny, "cuda", "8.0").units if unit.path.endswith(".cu")]
+    assert os.path.basename(command[command.index("-ccbin") + 1]) == "g++"
 
 
 @needs_nvcc

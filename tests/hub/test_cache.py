@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import time
 
 import filelock
 import pytest
@@ -16,6 +15,7 @@ from hub_kernels.loader.search import Search
 from hub_kernels.machine import this_machine
 
 from .fixtures import cli_json, finish, python_wheel, replace_in, run_python, run_ranks, snapshot, start_python, write
+from .gates import gated_compiler, wait_until
 
 LOAD = """
 import sys, hub_kernels
@@ -23,27 +23,9 @@ print(hub_kernels.get_kernel(sys.argv[1]).value(), hub_kernels.loaded()[0].origi
 """
 
 
-def gated_compiler(folder):
-    """Writes its pid to `started`, then compiles only once `go` exists."""
-    script = f"""#!/bin/sh
-[ "$1" = --version ] && exec g++ --version
-echo $$ > {folder}/pid && mv {folder}/pid {folder}/started
-for i in $(seq 1200); do [ -e {folder}/go ] && break; sleep 0.1; done
-exec g++ "$@"
-"""
-    write(folder / "cxx", script).chmod(0o755)
-    return str(folder / "cxx")
-
-
-def wait_for(path):
-    deadline = time.monotonic() + 120
-    while not path.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_eight_processes_cause_one_build(tiny):
-    lines, log = run_ranks(8, LOAD, tiny)
+    # Each rank that has to wait says so at once, as on a busy machine.
+    lines, log = run_ranks(8, f"import hub_kernels.locks as locks; locks._QUIET_SECONDS = 0\n{LOAD}", tiny)
     assert lines == ["7 cache"] * 7 + ["7 jit"]
     assert log.count("hub-kernels: building tiny") == 1
 
@@ -65,7 +47,7 @@ def test_ranks_that_wait_on_a_failing_build_see_the_compilers_error(tiny):
 def test_a_killed_builder_needs_no_clean_up(tiny, tmp_path, how):
     builder = start_python(LOAD, tiny, CXX=gated_compiler(tmp_path))
     try:
-        wait_for(tmp_path / "started")
+        wait_until((tmp_path / "started").exists)
         builder.send_signal(how)
         builder.wait()
         os.kill(int((tmp_path / "started").read_text()), 0)  # Its compiler lives on.

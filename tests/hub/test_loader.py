@@ -140,6 +140,15 @@ def test_an_installed_wheel_must_suit_this_package(shipped, install, tmp_path, i
     assert taken or f"it is version {installed}, and this hub-kernels needs 1.2.0" in explain("tiny")
 
 
+@pytest.mark.parametrize("place", ["installed", "cache"])
+def test_an_earlier_version_runs_only_if_it_is_asked_for(shipped, tiny, dist, install, place):
+    install(next(dist.glob("*.whl"))) if place == "installed" else cli("install", "tiny")
+    replace_in(tiny.parent / "common/value.h", "7", "8")
+    shipped["version"] = "1.1.0"
+    values = [get_kernel("tiny", version=version).value() for version in (None, 1, ">=1,<2", "1.0", "<1.1")]
+    assert values == [8, 8, 8, 7, 7]
+
+
 def test_a_wheel_of_other_sources_is_not_run(shipped, tiny, dist, install):
     install(next(dist.glob("*.whl")))
     replace_in(tiny.parent / "common/value.h", "7", "8")

@@ -13,7 +13,7 @@ import hub_kernels
 from hub_kernels.models.xmc import XmcHead
 
 from ..gemm.cases import exact_classifier, random_classifier
-from ..harness import assert_same_bits, run_python
+from ..harness import HUNG_SECONDS, assert_same_bits, run_python
 from ..ranks import leave_group
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def misuse(rank, folder):
 
 
 def run_rank(rank, folder):
-    store, timeout = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=60)
+    store, timeout = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=HUNG_SECONDS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     results = {name: exercise(counts, rank) for name, counts in BATCHES.items()}
     torch.save(results | {"refusals": misuse(rank, folder)}, folder / f"rank{rank}")
