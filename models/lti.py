@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hub_kernels import ops
 
 from ._checks import check_signal, check_sizes
+from ._missing import reset_if_missing, start_at
 
 # The last float32 below 1, which tanh alone would reach.
 _LARGEST_POLE = 1 - 2.0**-24
@@ -39,15 +40,16 @@ class LtiSSM(nn.Module):
         self.c = nn.Parameter(torch.empty_like(self.b))
         self.d = nn.Parameter(torch.empty(heads, channels, channels, device=device, dtype=dtype))
         self.reset_parameters()
+        reset_if_missing(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         log_memory = torch.rand_like(self.a_raw, dtype=torch.float32) * math.log(self.longest_memory)
-        self.a_raw.copy_(torch.exp(-torch.exp(-log_memory)).clamp_max(_LARGEST_POLE).atanh())
+        start_at(self.a_raw, torch.exp(-torch.exp(-log_memory)).clamp_max(_LARGEST_POLE).atanh())
         # White noise of variance 1 then gives each state a variance of 1.
-        self.b.normal_().mul_(((1 - self.a**2) / self.channels).sqrt()[..., None])
-        self.c.normal_(std=self.states**-0.5)
-        self.d.copy_(torch.eye(self.channels, device=self.d.device))
+        start_at(self.b, torch.randn_like(self.b) * ((1 - self.a**2) / self.channels).sqrt()[..., None])
+        start_at(self.c, torch.empty_like(self.c).normal_(std=self.states**-0.5))
+        start_at(self.d, torch.eye(self.channels, device=self.d.device))
 
     @classmethod
     def from_matrices(cls, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Self:

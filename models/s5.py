@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hub_kernels import ops
 
 from ._checks import check_signal, check_sizes
+from ._missing import reset_if_missing, start_at
 
 _LARGEST_REAL_PART = -1e-4
 
@@ -64,6 +65,7 @@ class S5Layer(nn.Module):
         self.D = parameter(width)
         self.log_step = parameter(states, 1)
         self.reset_parameters()
+        reset_if_missing(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -73,12 +75,12 @@ class S5Layer(nn.Module):
         basis = torch.block_diag(*[vectors[:, :kept]] * self.blocks)
         into = torch.randn(len(basis), self.width, device="cpu") / math.sqrt(self.width)
         out_of = torch.randn(self.width, self.C.shape[1] // self.states, len(basis), device="cpu")
-        self.Lambda_re.fill_(-0.5)
-        self.Lambda_im.copy_(frequencies[:kept].repeat(self.blocks))
-        self.B.copy_(torch.view_as_real(basis.mH @ into.to(basis.dtype)))
-        self.C.copy_(torch.view_as_real(out_of.to(basis.dtype) @ basis).flatten(1, 2) / math.sqrt(len(basis)))
-        self.D.normal_()
-        self.log_step.uniform_(math.log(self.dt_min), math.log(self.dt_max))
+        start_at(self.Lambda_re, -0.5)
+        start_at(self.Lambda_im, frequencies[:kept].repeat(self.blocks))
+        start_at(self.B, torch.view_as_real(basis.mH @ into.to(basis.dtype)))
+        start_at(self.C, torch.view_as_real(out_of.to(basis.dtype) @ basis).flatten(1, 2) / math.sqrt(len(basis)))
+        start_at(self.D, torch.randn_like(self.D))
+        start_at(self.log_step, torch.empty_like(self.log_step).uniform_(math.log(self.dt_min), math.log(self.dt_max)))
 
     def discretize(self, step_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         """The complex `a` [states] and `b` [states, width], in single precision at least."""

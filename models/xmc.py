@@ -1,6 +1,8 @@
 """A classifier head for millions of labels, of which each row has a few."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from hub_kernels import ops
+from hub_kernels.plain import is_hooked
 
 from . import xmc_refusals as refusals
+from ._missing import reset_if_missing, start_at
 from .xmc_shards import Batch, gather, label_ranges
 
 _LOGITS_AT_ONCE = 2**24  # in `predict`
@@ -38,7 +42,7 @@ class XmcHead(nn.Module):
 
     _version = 1  # of the state dict
     bias: nn.Parameter | None
-    steps: Tensor  # how many times `train_step` has run; it seeds the stochastic rounding
+    steps: Tensor  # how many steps `train_step` has taken; it seeds the stochastic rounding
 
     def __init__(
         self,
@@ -65,19 +69,24 @@ class XmcHead(nn.Module):
         self.register_parameter("bias", biases)
         self.register_buffer("steps", torch.empty((), device=device, dtype=torch.int64))
         self.reset_parameters()
+        reset_if_missing(self)
 
     def reset_parameters(self) -> None:
         """The loss is convex in these, so they need no random start, and every sharding starts alike."""
-        nn.init.zeros_(self.weight)
-        nn.init.zeros_(self.steps)
+        start_at(self.weight, 0)
+        start_at(self.steps, 0)
         if self.bias is not None:
-            nn.init.constant_(self.bias, -math.log(self.num_labels))
+            start_at(self.bias, -math.log(self.num_labels))
 
-    def forward(self, hidden: Tensor, positives: Tensor, *, reduction: str = "sum") -> Tensor:
+    def forward(
+        self, hidden: Tensor, positives: Tensor, *, reduction: str = "sum", _instead: Callable[..., Any] | None = None
+    ) -> Tensor:
         """The loss, for any optimizer: `ops.linear_bce` of [rows, hidden_size] and [rows, most] ids padded with -1.
 
         If the head is sharded, "sum" and "mean" cover all ranks' rows, and "none" gives this rank's.
         """
+        if _instead is not None:  # `predict` or `train_step`, inside the module's hooks
+            return _instead(hidden, positives)
         batch = self._batch(hidden, positives)
         x, ids = batch.all_rows(hidden.to(self.weight.dtype)), batch.all_positives(positives)
         loss = ops.linear_bce(x, self.weight, ids, self.bias, reduction=reduction, **self._shard)
@@ -95,14 +104,23 @@ class XmcHead(nn.Module):
     ) -> Tensor:
         """Update the head by SGD with no gradient stored, run the encoder's backward pass, and return the loss.
 
-        Step the encoder's optimizer next. The loss is from before the update, and has no backward pass left.
+        Step the encoder's optimizer next. The loss is from before the update, and has no backward pass left. A
+        step that is not finite leaves the head as it was, and its loss is NaN.
         """
-        witness = refusals.witness_of(hidden) if isinstance(hidden, Tensor) else None
         refusals.refuse_replicas(self, self.process_group)
+        step = partial(self._step, lr=lr, weight_decay=weight_decay, reduction=reduction)
+        return refusals.step_inside_hooks(self, step, hidden, positives) if is_hooked(self) else step(hidden, positives)
+
+    def _step(
+        self, hidden: Tensor, positives: Tensor, lr: float | Tensor, weight_decay: float, reduction: str
+    ) -> Tensor:
+        witness = refusals.witness_of(hidden) if isinstance(hidden, Tensor) else None
         refusals.refuse_accumulation(self, witness)
         if not all(parameter.requires_grad for parameter in self.parameters()):
             raise RuntimeError("train_step would update a frozen parameter of the head; unfreeze it, or use `forward`")
         batch = self._batch(hidden, positives)
+        if self.process_group is not None and isinstance(lr, Tensor) and lr.device == hidden.device:
+            lr = lr + batch.total(0 * lr.detach())  # If it is not finite on one rank, none takes the step.
         loss, grad = ops.linear_bce_step(
             batch.all_rows(hidden.detach().to(self.weight.dtype)),
             self.weight,
@@ -115,8 +133,8 @@ class XmcHead(nn.Module):
             input_grad=hidden.requires_grad,
             **self._shard,
         )
-        self.steps.add_(1)
         loss = batch.total(loss)
+        self.steps.add_(loss < math.inf)
         if grad is not None:
             hidden.backward(batch.own_sums(grad).to(hidden.dtype))
             refusals.remember_gradient(self, witness)
@@ -129,6 +147,11 @@ class XmcHead(nn.Module):
             raise ValueError(f"expected k from 1 to the {self.num_labels} labels, got {k}")
         if chunk_size is not None and chunk_size < 1:
             raise ValueError(f"expected a chunk_size of at least 1, got {chunk_size}; or leave it out")
+        if is_hooked(self, backward=False):
+            return self(hidden, None, _instead=lambda hidden, _: self._predict(hidden, k, chunk_size))
+        return self._predict(hidden, k, chunk_size)
+
+    def _predict(self, hidden: Tensor, k: int, chunk_size: int | None) -> Prediction:
         batch = self._batch(hidden)
         x = batch.all_rows(hidden.to(self.weight.dtype))
         chunk_size = chunk_size or (_LOGITS_AT_ONCE // max(len(x), 1) // _LABEL_STEP + 1) * _LABEL_STEP

@@ -1,5 +1,6 @@
 """The ways of training that would go wrong silently with a head that updates itself, or that is sharded."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -27,6 +28,29 @@ def refuse_replicas(head: nn.Module, group: dist.ProcessGroup | None) -> None:
             f"train_step refuses replicated or wrapped weights: expected a plain parameter, got a "
             f"{type(head.weight).__name__}; keep the head out of DataParallel, FSDP and parametrizations, {_ADVICE}"
         )
+
+
+def step_inside_hooks(head: nn.Module, step: Callable[..., Tensor], hidden: Tensor, positives: Tensor) -> Tensor:
+    """Hooks may change the inputs and see the loss. The update follows nothing else that they do."""
+    if head.weight.is_meta:
+        raise RuntimeError(f"train_step refuses offloaded weights, whose update would be lost; load them, {_ADVICE}")
+    if head._backward_hooks or head._backward_pre_hooks:
+        raise RuntimeError(
+            f"train_step refuses backward hooks, since the head has no such pass; remove them, {_ADVICE}"
+        )
+    losses = []
+
+    def noted(hidden: Tensor, positives: Tensor) -> Tensor:
+        losses.append(step(hidden, positives))
+        return losses[0]
+
+    loss = head(hidden, positives, _instead=noted)
+    if not isinstance(loss, Tensor) or loss.data_ptr() != losses[0].data_ptr() or losses[0]._version:
+        raise RuntimeError(
+            "train_step refuses a hook that changes the loss: it has already taken the step of the unchanged one; "
+            f"remove the hook, {_ADVICE}"
+        )
+    return loss
 
 
 def refuse_data_parallel(head: nn.Module) -> None:

@@ -4,6 +4,7 @@ An adapter is a module of this package, named after its kernel, with the functio
 It is imported when first needed, because it imports transformers.
 """
 
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
@@ -35,6 +36,8 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
     # "rowwise" is the one that can refuse, so it goes first and a refusal leaves everything as it was.
     for name in sorted(names, key=lambda name: name != "rowwise"):
         _adapter(name).enable(model)
+    if sys.modules.get("transformers") and not transformers_error():
+        import_module("hub_kernels.models.mamba3")  # which registers it with the Auto classes
 
 
 def disable(model: nn.Module | None = None) -> None:

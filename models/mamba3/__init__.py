@@ -1,6 +1,7 @@
 """Mamba-3 for transformers. Importing this package registers it with the Auto classes."""
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .cache import Mamba3Cache, Mamba3CacheLayer
 from .config import Mamba3Config
@@ -21,3 +22,5 @@ __all__ = [
 AutoConfig.register(Mamba3Config.model_type, Mamba3Config, exist_ok=True)
 AutoModel.register(Mamba3Config, Mamba3Model, exist_ok=True)
 AutoModelForCausalLM.register(Mamba3Config, Mamba3ForCausalLM, exist_ok=True)
+# Only by this table does the Trainer know to shift the labels when it smooths them.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(Mamba3Config.model_type, Mamba3ForCausalLM.__name__)

@@ -4,16 +4,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from hub_kernels.ops import MimoState, mimo_state
 
 from .config import Mamba3Config
+from .turn import BeamSearch, Turn
 
 # What this version of transformers calls the cache in `generate` and in outputs.
 CACHE_NAME = "cache" if "cache" in ALL_CACHE_NAMES else "past_key_values"
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    """What was made under `torch.inference_mode` can be neither updated nor saved for a backward pass outside it."""
+    return not torch.compiler.is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
 class Mamba3CacheLayer:
@@ -21,6 +27,10 @@ class Mamba3CacheLayer:
 
     def __init__(self) -> None:
         self.state: MimoState | None = None
+
+    def thaw(self) -> None:
+        if self.state is not None and _is_frozen(self.state.state):
+            self.state = MimoState(*(part.clone() for part in self.state))
 
     def is_writable(self) -> bool:
         return self.state is not None and not any(part.requires_grad for part in self.state)
@@ -32,6 +42,7 @@ class Mamba3CacheLayer:
             torch._foreach_copy_(list(self.state), list(state))
 
     def select(self, rows: Tensor) -> None:
+        self.thaw()
         if self.state is None:
             return
         chosen = MimoState(*(part[rows.to(part.device)] for part in self.state))
@@ -42,6 +53,7 @@ class Mamba3CacheLayer:
             self.state = chosen
 
     def reset(self) -> None:
+        self.thaw()
         if self.state is not None and self.is_writable():
             torch._foreach_zero_(list(self.state))
         else:
@@ -55,6 +67,7 @@ class Mamba3Cache(Cache):
     """
 
     layers: list[Any]
+    last_turn: Turn | BeamSearch | None = None  # what the next call has to settle
 
     def __init__(self, config: Mamba3Config, *, compileable: bool = False) -> None:
         layers: list[Any] = [Mamba3CacheLayer() for _ in range(config.num_hidden_layers)]
@@ -69,6 +82,7 @@ class Mamba3Cache(Cache):
         """A captured step writes to the tensors of the original, so a copy goes without."""
         return self.__dict__ | {"replay": None}
 
+    @torch.inference_mode(False)
     def allocate(self, batch_size: int, devices: Sequence[torch.device]) -> None:
         """Makes the states ahead of the first call, each on its layer's device, as a graph needs them."""
         config = self.config
@@ -83,7 +97,14 @@ class Mamba3Cache(Cache):
     def advance(self, count: int, device: torch.device) -> None:
         if self.length is None:
             self.length = torch.zeros((), dtype=torch.int64, device=device)
+        elif _is_frozen(self.length):
+            self.length = self.length.clone()
         self.length.add_(count)
+
+    def settle(self, backbone: nn.Module, attention_mask: Tensor | None, new_tokens: int) -> None:
+        """Before the first call after a `generate`, with that call's mask."""
+        if self.last_turn is not None:
+            self.last_turn.settle(self, backbone, None if attention_mask is None else attention_mask[:, :-new_tokens])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The positions seen so far, padding included."""
@@ -98,12 +119,13 @@ class Mamba3Cache(Cache):
     def reset(self) -> None:
         """Forgets all tokens, and keeps the memory and so the batch size."""
         super().reset()
+        self.last_turn = None
         if self.length is not None:
-            self.length.zero_()
+            self.length = torch.zeros_like(self.length) if _is_frozen(self.length) else self.length.zero_()
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        for layer in self.layers:
-            layer.select(torch.as_tensor(indices))
+        for holder in self.layers if self.last_turn is None else (*self.layers, self.last_turn):
+            holder.select(torch.as_tensor(indices))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -42,6 +42,7 @@ class Mamba3Config(PreTrainedConfig):
 
     model_type = "mamba3"
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values"]
+    auto_map: ClassVar[dict[str, str]] = {}  # TRL expects one of every model that transformers lacks
 
     vocab_size: int = 128256
     hidden_size: int = 768

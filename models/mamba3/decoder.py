@@ -1,5 +1,6 @@
 """Decoding under a CUDA graph."""
 
+import logging
 import operator
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,9 +12,13 @@ from torch import Tensor, nn
 from .._checks import check_sizes
 from .cache import CACHE_NAME, Mamba3Cache, Mamba3CacheLayer
 from .model import Mamba3ForCausalLM
+from .run import Run, current_run
+from .watch import Watch, has_inner_hooks
 
 # All runs of this many layers share one compiled function, so the time to compile doesn't grow with the depth.
 _LAYERS_A_CALL = 4
+
+_log = logging.getLogger(__name__)
 
 
 def _run_layers(layers: list[nn.Module], caches: list[Mamba3CacheLayer], hidden: Tensor) -> Tensor:
@@ -25,7 +30,8 @@ def _run_layers(layers: list[nn.Module], caches: list[Mamba3CacheLayer], hidden:
 class Mamba3Decoder:
     """A cache of a fixed batch size, with the step from one token to its logits captured in a CUDA graph.
 
-    On other devices the same step runs without a graph. One decoder serves one thread at a time.
+    On other devices the same step runs without a graph. One decoder serves one thread at a time. While the model
+    has hooks, or differs from the captured one, its ordinary forward pass runs instead. `reset` captures it anew.
 
     Args:
         model: a `Mamba3ForCausalLM` on one device, or a PEFT model with adapters inside one.
@@ -37,24 +43,26 @@ class Mamba3Decoder:
         check_sizes(batch_size=batch_size)
         self.model: Any = model
         self._core = core = _language_model_in(model)
-        self._weights = [weight.detach() for weight in core.parameters()]  # the graph holds only their addresses
-        devices = {weight.device for weight in self._weights}
-        if len(devices) > 1:
+        devices = {weight.device for weight in core.parameters()}
+        is_spread = len(devices) > 1 or core.device.type == "meta"
+        if is_spread and not has_inner_hooks(core):  # A device map's hooks carry the tensors to where they are needed.
             raise ValueError(f"expected a model on one device, got {sorted(map(str, devices))}; use its own generate")
         self._run_layers: Callable[..., Tensor] = _run_layers
         if compile is not False:
             options = {} if compile is True else dict(compile)
             self._run_layers = torch.compile(_run_layers, fullgraph=True, options=options)
 
-        device = core.device
         self.cache = Mamba3Cache(core.config)
         self._graph: torch.cuda.CUDAGraph | None = None
-        with torch.inference_mode(False), torch.no_grad():
-            self.cache.allocate(batch_size, [device] * len(self.cache.layers))
-            self._tokens = torch.zeros(batch_size, 1, dtype=torch.int64, device=device)
-            self._logits = self._capture() if device.type == "cuda" else self._step()
-            self.cache.reset()
+        self._watch: Watch | None = None  # of the model as it was captured
+        self._checked_in: weakref.ref[Run] | None = None
+        self._has_warned = False
+        if not is_spread:
+            self.cache.allocate(batch_size, [core.device] * len(self.cache.layers))
+        with torch.inference_mode(False):
+            self._tokens = torch.zeros(batch_size, 1, dtype=torch.int64, device=None if is_spread else core.device)
         self._states = [layer.state for layer in self.cache.layers]
+        self.reset()
         # In a cycle, the graph would wait for the garbage collector, which may run during another capture.
         replay = weakref.WeakMethod(self._replay)
         self.cache.replay = lambda *arguments: None if (method := replay()) is None else method(*arguments)
@@ -72,11 +80,29 @@ class Mamba3Decoder:
 
     def reset(self) -> None:
         """Forgets all tokens."""
-        if [weight.data_ptr() for weight in self._core.parameters()] != [one.data_ptr() for one in self._weights]:
+        if self._watch is not None and self._watch.has_moved():
             raise RuntimeError("the model's weights were moved or replaced; make a new Mamba3Decoder")
         for layer, state in zip(self.cache.layers, self._states, strict=True):
             layer.state = state
+        is_outdated = self._watch is None or self._watch.has_changed()
+        if is_outdated and self.cache.is_initialized and not has_inner_hooks(self._core):
+            self._watch = self._graph = None
+            with torch.inference_mode(False), torch.no_grad():
+                self._logits = self._capture() if self._tokens.is_cuda else self._step()
+            self._watch = Watch(self._core)
         self.cache.reset()
+
+    def _is_as_captured(self) -> bool:
+        """`generate` waits for each token, so there only hooks are looked for after the first."""
+        if self._watch is None or self._watch.is_hooked():
+            return False
+        run = current_run.get()
+        if run is not None and self._checked_in is not None and self._checked_in() is run:
+            return True
+        if self._watch.has_changed():
+            return False
+        self._checked_in = None if run is None else weakref.ref(run)
+        return True
 
     def _step(self) -> Tensor:
         backbone, caches = self._core.backbone, self.cache.layers
@@ -104,8 +130,16 @@ class Mamba3Decoder:
         return logits
 
     def _replay(self, model: nn.Module, input_ids: Tensor) -> Tensor | None:
-        """None for a call that isn't the captured one, or when the cache's tensors have been replaced."""
+        """None for a call that isn't the captured one, or when the model or the cache's tensors have changed."""
         if model is not self._core or input_ids.shape != self._tokens.shape or torch.is_grad_enabled():
+            return None
+        if not self._is_as_captured():
+            if not self._has_warned:
+                _log.warning(
+                    "Mamba3Decoder runs the model's ordinary forward pass, since the model has hooks or offloaded "
+                    "weights, or has changed. To use the captured step again, remove the hooks and call reset()."
+                )
+            self._has_warned = True
             return None
         if not all(map(operator.is_, (layer.state for layer in self.cache.layers), self._states)):
             return None

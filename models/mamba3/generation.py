@@ -1,5 +1,6 @@
 """Fits `generate` to a recurrent cache."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from transformers.generation import GenerationMode
 
 from .cache import CACHE_NAME, Mamba3Cache
 from .config import Mamba3Config
+from .run import Run, current_run
 
 
 def given_cache(cache: Any, kwargs: dict[str, Any]) -> Mamba3Cache | None:
@@ -24,6 +26,20 @@ def given_cache(cache: Any, kwargs: dict[str, Any]) -> Mamba3Cache | None:
 class Mamba3GenerationMixin(GenerationMixin):
     config: Mamba3Config
     backbone: Any
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        token = current_run.set(run := Run())
+        try:
+            return super().generate(*args, **kwargs)
+        finally:
+            current_run.reset(token)
+            run.end()
+
+    def _has_unfinished_sequences(self, this_peer_finished: bool, *args: Any, **kwargs: Any) -> bool:
+        if run := current_run.get():
+            run.idles = this_peer_finished
+        return super()._has_unfinished_sequences(this_peer_finished, *args, **kwargs)
 
     def adjust_generation_fn(self: Any, *args: Any, **kwargs: Any) -> None:
         """Without a generation_config.json, transformers reads config.json again, and fails at a byte order mark."""
@@ -48,6 +64,7 @@ class Mamba3GenerationMixin(GenerationMixin):
         if kind not in (None, "dynamic", "static"):
             raise ValueError(f"expected cache_implementation 'dynamic' or 'static', got {kind!r}")
         cache = given_cache(None, model_kwargs)
+        is_kept = cache is not None or generation_config.return_dict_in_generate
         copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
         if cache is not None:
             if kind is not None or not generation_config.use_cache:
@@ -62,6 +79,9 @@ class Mamba3GenerationMixin(GenerationMixin):
         if cache is None:
             return
         model_kwargs[CACHE_NAME] = cache
+        if is_kept and (run := current_run.get()):
+            run.cache, run.pad_token = cache, getattr(generation_config, "_pad_token_tensor", None)
+            run.beams = (generation_config.num_beams or 1) > 1
         if cache.compileable and not cache.is_initialized:
             devices = [layer.mixer.D.device for layer in self.backbone.layers]
             if all(device.type != "meta" for device in devices):  # An offloaded model is never compiled.
@@ -100,4 +120,9 @@ class Mamba3GenerationMixin(GenerationMixin):
             inputs["attention_mask"] = attention_mask
         if cache is not None:
             inputs[CACHE_NAME] = cache
+            if not decoding:
+                new = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+                cache.settle(self.backbone, attention_mask, new.shape[1])
+            if (run := current_run.get()) and run.cache is cache:
+                run.record(cache, inputs, decoding=decoding)
         return inputs

@@ -10,23 +10,41 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hub_kernels import ops
+from hub_kernels.plain import is_plain_module
 
 from .._checks import check_signal
+from .._missing import reset_if_missing
 from .cache import Mamba3CacheLayer
 from .config import Mamba3Config
+from .sequences import in_order, in_place_again
+
+_EPSILON = 1e-5  # as in the scan's own norm
 
 
 class Mamba3RMSNorm(nn.RMSNorm):
     """Returns the dtype of its weight, so it also takes a residual stream in float32."""
 
     def __init__(self, width: int) -> None:
-        super().__init__(width, eps=1e-5)  # as in the scan's own norm
+        super().__init__(width, eps=_EPSILON)
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype == torch.float16 and x.dtype == torch.float32:  # x may be beyond the range of float16
             return F.rms_norm(x, self.normalized_shape, weight.float(), self.eps).half()
         return F.rms_norm(x.to(weight.dtype), self.normalized_shape, weight, self.eps)
+
+
+class Mamba3HeadRMSNorm(nn.Module):
+    """Normalises each head of [..., heads * head_dim]. The scan does that itself while this module is plain."""
+
+    def __init__(self, heads: int, head_dim: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.weight = nn.Parameter(torch.ones(heads * head_dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = x.unflatten(-1, (-1, self.head_dim)).to(torch.promote_types(x.dtype, torch.float32))
+        return (F.rms_norm(heads, (self.head_dim,), eps=_EPSILON).flatten(-2) * self.weight).to(x.dtype)
 
 
 class Mamba3Mixer(nn.Module):
@@ -55,9 +73,10 @@ class Mamba3Mixer(nn.Module):
         self.mimo_x, self.mimo_z, self.mimo_o = (
             per_head(config.rank, self.head_dim) if config.is_mimo else None for _ in "xzo"
         )
-        self.norm = Mamba3RMSNorm(inner) if config.output_norm else None  # the scan applies its weight, head by head
+        self.norm = Mamba3HeadRMSNorm(self.heads, self.head_dim) if config.output_norm else None
         self.out_proj = nn.Linear(inner, self.hidden_size, bias=False)
         self.reset_parameters()
+        reset_if_missing(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -74,36 +93,68 @@ class Mamba3Mixer(nn.Module):
                 init.constant_(weight, 1 / config.rank)
 
     def forward(
-        self, hidden_states: Tensor, *, cache: Mamba3CacheLayer | None = None, cu_seqlens: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        *,
+        cache: Mamba3CacheLayer | None = None,
+        cu_seqlens: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> Tensor:
         """From [batch, length, hidden_size] to the same.
 
         Args:
             cache: holds the state to go on from, and gets the one after the last token.
             cu_seqlens: the boundaries of packed sequences, as `ops.mimo_scan` takes them.
+            order: [batch, length], the position from which the scan takes each one. `cu_seqlens` counts in this order.
         """
         check_signal("hidden_states", hidden_states, ("batch", "length"), self.hidden_size)
         projected = self.in_proj(hidden_states)
-        if cache is None:
-            y = ops.mimo_scan(**self._operands(projected), cu_seqlens=cu_seqlens)
-        elif projected.shape[1] == 1 and cu_seqlens is None and not torch.is_grad_enabled() and cache.is_writable():
-            y = ops.mimo_step(**self._operands(projected[:, 0]), state=cache.state or ())[:, None]
+        if cache is not None:
+            cache.thaw()
+        if self.norm is not None and not is_plain_module(self.norm, Mamba3HeadRMSNorm):
+            return self.out_proj(self._scan_then_norm(self.norm, projected, cache, cu_seqlens, order))
+        norm_w = None if self.norm is None else self.norm.weight.view(self.heads, self.head_dim)
+        steps = projected.shape[1] == 1 and cu_seqlens is None and not torch.is_grad_enabled()
+        if cache is not None and steps and cache.is_writable():
+            y = ops.mimo_step(**self._operands(projected[:, 0]), norm_w=norm_w, state=cache.state or ())[:, None]
         else:
-            operands = self._operands(projected)
-            y, last = ops.mimo_scan(**operands, state=cache.state, cu_seqlens=cu_seqlens, return_state=True)
-            cache.store(last)
-        return self.out_proj(y.flatten(-2))
+            y = _scan(self._operands(projected, order) | {"norm_w": norm_w}, cache, cu_seqlens)
+        return self.out_proj(in_place_again(y.flatten(-2), order))
 
-    def _operands(self, projected: Tensor) -> dict[str, Any]:
+    def _scan_then_norm(
+        self,
+        norm: nn.Module,
+        projected: Tensor,
+        cache: Mamba3CacheLayer | None,
+        cu_seqlens: Tensor | None,
+        order: Tensor | None,
+    ) -> Tensor:
+        """Calls the norm, on [batch, length, rank, width]. A scan returns the sum of its ranks, so each takes one."""
+        operands: dict[str, Any] = self._operands(projected, order) | {"z": None, "w_z": None}
+        state, rank = None if cache is None else cache.state, self.key_shape[0]
+        alone = torch.eye(rank, device=projected.device)[:, None, :, None].expand(-1, self.heads, -1, self.head_dim)
+        ranks = [ops.mimo_scan(**operands | {"w_o": one}, state=state, cu_seqlens=cu_seqlens) for one in alone[:-1]]
+        ranks.append(_scan(operands | {"w_o": alone[-1]}, cache, cu_seqlens))
+        y = norm(in_place_again(torch.stack(ranks, 2).flatten(-2), order))
+        z = projected[..., None, : y.shape[-1]]
+        if self.mimo_z is not None and self.mimo_o is not None:
+            z, y = z * self.mimo_z.transpose(0, 1).flatten(1), y * self.mimo_o.transpose(0, 1).flatten(1)
+        return (y * F.silu(z)).sum(2).to(ranks[0].dtype)
+
+    def _operands(self, projected: Tensor, order: Tensor | None = None) -> dict[str, Any]:
         """The scan reads x, z, trap and omega where the projection left them."""
         z, x, b, c, delta, a, trap, omega = projected.split(self.widths, -1)
+        b, c = self.B_norm(b.unflatten(-1, self.key_shape)), self.C_norm(c.unflatten(-1, self.key_shape))
+        if order is not None:
+            z, x, _, _, delta, a, trap, omega = in_order(projected, order).split(self.widths, -1)
+            b, c = in_order(b, order), in_order(c, order)
         precision = torch.promote_types(projected.dtype, torch.float32)
         dt = F.softplus(delta + self.dt_bias.to(precision))
         return {
             "x": x.unflatten(-1, (self.heads, self.head_dim)),
             "z": z.unflatten(-1, (self.heads, self.head_dim)),
-            "b": self.B_norm(b.unflatten(-1, self.key_shape)).to(x.dtype),
-            "c": self.C_norm(c.unflatten(-1, self.key_shape)).to(x.dtype),
+            "b": b.to(x.dtype),
+            "c": c.to(x.dtype),
             "dt": dt,
             "log_decay": self._negative_rate(a.to(precision)).clamp_max(-self.decay_floor) * dt,
             "trap": trap,
@@ -114,7 +165,6 @@ class Mamba3Mixer(nn.Module):
             "w_z": self.mimo_z,
             "w_o": self.mimo_o,
             "skip": self.D,
-            "norm_w": None if self.norm is None else self.norm.weight.view(self.heads, self.head_dim),
             "pairing": self.pairing,
         }
 
@@ -124,6 +174,14 @@ class Mamba3Mixer(nn.Module):
         # A choice between 1 + a and 1 / (1 - a) would have a gradient of NaN at a = 1.
         below = a.clamp_max(0)
         return (below - a) + (below - 1).reciprocal()
+
+
+def _scan(operands: dict[str, Any], cache: Mamba3CacheLayer | None, cu_seqlens: Tensor | None) -> Tensor:
+    if cache is None:
+        return ops.mimo_scan(**operands, cu_seqlens=cu_seqlens)
+    y, last = ops.mimo_scan(**operands, state=cache.state, cu_seqlens=cu_seqlens, return_state=True)
+    cache.store(last)
+    return y
 
 
 class Mamba3MLP(nn.Module):
@@ -148,9 +206,15 @@ class Mamba3Block(GradientCheckpointingLayer):
         self.mlp = Mamba3MLP(config) if config.intermediate_size else None
 
     def forward(
-        self, hidden_states: Tensor, *, cache: Mamba3CacheLayer | None = None, cu_seqlens: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        *,
+        cache: Mamba3CacheLayer | None = None,
+        cu_seqlens: Tensor | None = None,
+        order: Tensor | None = None,
     ) -> Tensor:
-        hidden_states = hidden_states + self.mixer(self.norm(hidden_states), cache=cache, cu_seqlens=cu_seqlens)
+        mixed = self.mixer(self.norm(hidden_states), cache=cache, cu_seqlens=cu_seqlens, order=order)
+        hidden_states = hidden_states + mixed
         if self.mlp is not None and self.norm2 is not None:
             hidden_states = hidden_states + self.mlp(self.norm2(hidden_states))
         return hidden_states

@@ -79,20 +79,21 @@ class Mamba3Model(Mamba3PreTrainedModel):
         """
         hidden = self.embed(input_ids, inputs_embeds)
         cache = self._cache_for(hidden, given_cache(cache, kwargs), use_cache)
-        sequences = find_sequences(
-            hidden, attention_mask, position_ids, seq_idx, cu_seq_lens_q, keeps_state=cache is not None
-        )
+        marks = (position_ids, seq_idx, cu_seq_lens_q)
+        has_past = cache is not None and cache.is_initialized
+        sequences = find_sequences(hidden, attention_mask, *marks, keeps_state=cache is not None, has_past=has_past)
+        if cache is not None and hidden.shape[1]:
+            cache.settle(self, attention_mask, hidden.shape[1])
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
 
-        hidden, inputs = sequences.compact(hidden), []
+        hidden, inputs = sequences.without_padding(hidden), []
         for index, layer in enumerate(self.layers):
             if output_hidden_states:
-                inputs.append(sequences.restore(hidden))
-            hidden = layer(
-                hidden, cache=None if cache is None else cache.layers[index], cu_seqlens=sequences.boundaries
-            )
-        hidden = sequences.restore(self.norm_f(hidden))
+                inputs.append(sequences.without_padding(hidden))
+            memory = None if cache is None else cache.layers[index]
+            hidden = layer(hidden, cache=memory, cu_seqlens=sequences.boundaries, order=sequences.order)
+        hidden = sequences.without_padding(self.norm_f(hidden))
         if cache is not None:
             cache.advance(hidden.shape[1], hidden.device)
         results: dict[str, Any] = {"hidden_states": (*inputs, hidden) if inputs else None, CACHE_NAME: cache}
@@ -163,7 +164,7 @@ class Mamba3ForCausalLM(Mamba3PreTrainedModel, Mamba3GenerationMixin):
             output_hidden_states = self.config.output_hidden_states
         results: dict[str, Any] = {CACHE_NAME: cache}
         if cache is not None and cache.replay is not None and input_ids is not None and not output_hidden_states:
-            others = (attention_mask, position_ids, inputs_embeds, labels, seq_idx, cu_seq_lens_q)
+            others = (attention_mask, position_ids, inputs_embeds, labels, seq_idx, cu_seq_lens_q, cache.last_turn)
             if all(one is None for one in others) and (logits := cache.replay(self, input_ids)) is not None:
                 return CausalLMOutputWithPast(logits=logits, **results)
 

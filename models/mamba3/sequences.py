@@ -1,7 +1,8 @@
 """Takes transformers' ways to describe padding and packing to the scan's boundaries.
 
-A recurrence can't skip a position. So each row's tokens move to its front, once for the whole model, and the scan is
-told where they end. That is exact for any mask, also when the row goes on from a cache.
+A recurrence can't skip a position. Padding before a row's tokens is a sequence of its own, and the last boundary cuts
+off that after them. If padding lies between tokens, or between a cache and its next token, the tokens move to the front
+of their row for each scan, and back after it. So every module finds a token where the caller put it.
 """
 
 from typing import NamedTuple
@@ -14,20 +15,25 @@ from transformers.utils import is_tracing
 
 class Sequences(NamedTuple):
     boundaries: Tensor | None = None  # [batch, sequences + 1]
-    order: Tensor | None = None  # [batch, length]: the position from which each one is filled
-    mask: Tensor | None = None  # bool [batch, length], before the move
+    order: Tensor | None = None  # [batch, length]: the position from which the scan takes each one
+    mask: Tensor | None = None  # bool [batch, length]
 
-    def compact(self, hidden: Tensor) -> Tensor:
-        if self.order is None or self.mask is None:
-            return hidden
-        return hidden.masked_fill(~self.mask[..., None], 0).gather(1, self.order[..., None].expand_as(hidden))
-
-    def restore(self, hidden: Tensor) -> Tensor:
+    def without_padding(self, hidden: Tensor) -> Tensor:
         """Padding gets zeros. It may have seen its whole row, which a loss at its position must not learn from."""
-        if self.order is None or self.mask is None:
-            return hidden
-        moved = hidden.gather(1, self.order.argsort(1)[..., None].expand_as(hidden).to(hidden.device))
-        return moved.masked_fill(~self.mask[..., None].to(hidden.device), 0)
+        return hidden if self.mask is None else hidden.masked_fill(~self.mask[..., None].to(hidden.device), 0)
+
+
+def in_order(tensor: Tensor, order: Tensor | None) -> Tensor:
+    """[batch, length, ...] with each row's positions in that order."""
+    return tensor if order is None else tensor.gather(1, _spread(order, tensor))
+
+
+def in_place_again(tensor: Tensor, order: Tensor | None) -> Tensor:
+    return tensor if order is None else torch.empty_like(tensor).scatter_(1, _spread(order, tensor), tensor)
+
+
+def _spread(order: Tensor, tensor: Tensor) -> Tensor:
+    return order.to(tensor.device).view(*order.shape, *[1] * (tensor.dim() - 2)).expand_as(tensor)
 
 
 def find_sequences(
@@ -38,17 +44,21 @@ def find_sequences(
     cu_seq_lens: Tensor | None,
     *,
     keeps_state: bool,
+    has_past: bool,
 ) -> Sequences:
     """Of the descriptions of packing, the last that is given counts."""
     if hidden.shape[1] == 0 or all(one is None for one in (attention_mask, position_ids, seq_idx, cu_seq_lens)):
         return Sequences()
     batch, length = hidden.shape[:2]
-    mask = order = None
+    mask = order = first = None  # the last is where the scan finds a row's first token, if any has padding before it
     if attention_mask is not None:
         mask = _per_token("attention_mask", attention_mask, hidden, with_past=True) != 0
-        mask = mask if _may_have(~mask) else None
-    if mask is not None:
-        order = (~mask).to(torch.int8).argsort(dim=1, stable=True)
+        mask = mask if may_have(~mask) else None
+    if mask is not None and may_have(after_padding := mask[:, 1:] & ~mask[:, :-1]):
+        if has_past or may_have(after_padding.sum(1) + mask[:, 0] > 1):
+            order = (~mask).to(torch.int8).argsort(dim=1, stable=True)
+        else:
+            first = mask.to(torch.int8).argmax(1, keepdim=True)
 
     marks, rise = None, 0  # a sequence goes on while its marks rise by this much
     if cu_seq_lens is not None:
@@ -62,14 +72,17 @@ def find_sequences(
         marks, rise = _per_token("position_ids", position_ids, hidden), 1
 
     end = hidden.new_full((batch, 1), length, dtype=torch.int64) if mask is None else mask.sum(1, keepdim=True)
+    ends = end if first is None else torch.cat([first, end := first + end], 1)
     if marks is not None:
         positions = torch.arange(1, length, device=hidden.device)
-        starts = ((marks if order is None else marks.gather(1, order)).diff() != rise) & (positions < end)
-        if _may_have(starts):
-            inner = torch.where(starts, positions, end).sort(1).values
-            return Sequences(F.pad(torch.cat([inner, end], 1), (1, 0)), order, mask)
+        starts = (in_order(marks, order).diff() != rise) & (positions < end)
+        starts = starts if first is None else starts & (positions > first)
+        if may_have(starts):
+            boundaries = torch.cat([torch.where(starts, positions, end), ends], 1).sort(1).values
+            return Sequences(F.pad(boundaries, (1, 0)), order, mask)
     # Padding that follows the tokens can reach nothing but the last state.
-    return Sequences(F.pad(end, (1, 0)) if mask is not None and keeps_state else None, order, mask)
+    bounded = first is not None or (mask is not None and keeps_state)
+    return Sequences(F.pad(ends, (1, 0)) if bounded else None, order, mask)
 
 
 def _per_token(name: str, values: Tensor, hidden: Tensor, *, with_past: bool = False) -> Tensor:
@@ -82,6 +95,6 @@ def _per_token(name: str, values: Tensor, hidden: Tensor, *, with_past: bool = F
     return values[:, -length:].to(hidden.device).expand(batch, length)
 
 
-def _may_have(flags: Tensor) -> bool:
-    """Waits for the device once, to spare every layer some work. A graph has to serve all values."""
+def may_have(flags: Tensor) -> bool:
+    """Waits for the device, to spare every layer some work. A graph has to serve all values."""
     return is_tracing(flags) or bool(flags.any())

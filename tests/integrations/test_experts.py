@@ -130,6 +130,16 @@ def test_a_gate_replaced_on_one_module_is_called():
     assert_layer_matches_eager(experts, *layer_inputs(experts))
 
 
+@pytest.mark.parametrize("family", sorted({"mixtral", "nemotron_h"} & set(LAYOUTS)))
+def test_an_activation_with_a_hook_is_called(family):
+    experts = layer(family)
+    inputs = layer_inputs(experts)
+    without = experts(*inputs)
+    with experts.act_fn.register_forward_hook(lambda _, inputs, output: 3 * output):
+        assert error(experts(*inputs), 3 * without) < 1e-5
+    assert isinstance(gate_of(experts)[0], str)
+
+
 def test_a_subclass_that_changes_only_gradients_is_called():
     experts = layer("gpt_oss")
     stock = type(experts)

@@ -257,3 +257,16 @@ def test_a_mixer_decodes_in_a_cuda_graph_and_never_waits_for_the_host(device):
     packed = functools.partial(mixer, hidden, seq_idx=torch.arange(18, device=device).view(2, 9) // 4)
     expected = packed()
     assert error(on_side_stream(packed, hidden), expected) < 1e-2
+
+
+@each_family
+@torch.no_grad()
+def test_every_module_that_stock_code_calls_is_called(name):
+    model, called = new_model(name), []
+    for path, module in model.named_modules():
+        module.register_forward_hook(lambda *_, path=path: called.append(path))
+    model(tokens())
+    expected, called[:] = called.copy(), []
+    hub_kernels.enable(model)
+    model(tokens())
+    assert called == expected

@@ -96,9 +96,6 @@ def test_in_a_transformers_model(device, tmp_path):
             self.bert, self.head = BertModel(config, add_pooling_layer=False), XmcHead(config.hidden_size, 50)
             self.post_init()
 
-        def _init_weights(self, module):
-            return module.reset_parameters() if isinstance(module, XmcHead) else super()._init_weights(module)
-
         def pooled(self, tokens):
             return self.bert(tokens).last_hidden_state[:, 0]
 
@@ -118,6 +115,45 @@ def test_in_a_transformers_model(device, tmp_path):
 
     model.save_pretrained(tmp_path / "tagger")
     assert_same_bits(Tagger.from_pretrained(tmp_path / "tagger").head.state_dict(), model.head.state_dict())
+
+
+def test_a_step_that_is_not_finite_leaves_no_trace(device, dtype):
+    classifier = random_classifier(device, dtype)
+    head, hidden = head_of(classifier), classifier.x.float()
+    hidden[3, 5] = torch.nan
+    assert head.train_step(hidden.requires_grad_(), classifier.positives, lr=0.1, weight_decay=0.1).isnan()
+    assert_same_bits(head.state_dict(), head_of(classifier).state_dict())
+    assert not hidden.grad.any()
+
+
+def test_predict_and_the_step_run_inside_hooks(device):
+    classifier = random_classifier(device, torch.bfloat16)
+    head, plain, seen = head_of(classifier), head_of(classifier), []
+    head.register_forward_pre_hook(lambda _, inputs: (-inputs[0], *inputs[1:]))
+    head.register_forward_hook(lambda _, inputs, output: seen.append(output))
+    assert torch.equal(head.predict(classifier.x).labels, plain.predict(-classifier.x).labels)
+    hidden, negated = classifier.x.clone().requires_grad_(), (-classifier.x).requires_grad_()
+    loss = head.train_step(hidden, classifier.positives, lr=0.1)
+    assert loss == seen[1] == plain.train_step(negated, classifier.positives, lr=0.1)
+    assert torch.equal(hidden.grad, -negated.grad)
+    assert_same_bits(head.state_dict(), plain.state_dict())
+
+    head.register_forward_hook(lambda _, inputs, output: 2 * output)
+    with pytest.raises(RuntimeError, match="a hook that changes the loss"):
+        head.train_step(classifier.x, classifier.positives, lr=0.1)
+    plain.register_full_backward_hook(lambda *_: None)
+    assert_step_refused(plain, classifier.x, classifier.positives, "backward hooks")
+
+
+def test_an_offloaded_head_predicts_and_refuses_the_step(device):
+    accelerate = pytest.importorskip("accelerate")
+    classifier = random_classifier(device, torch.bfloat16)
+    head = accelerate.cpu_offload(head_of(classifier), execution_device=torch.device(device))
+    assert head.weight.is_meta
+    expected = head_of(classifier).predict(classifier.x)
+    assert_same_bits(head.predict(classifier.x)._asdict(), expected._asdict())
+    with pytest.raises(RuntimeError, match="offloaded weights"):
+        head.train_step(classifier.x, classifier.positives, lr=0.1)
 
 
 def test_training_resumes_with_the_same_bits(device):

@@ -55,6 +55,13 @@ def exercise(counts, rank=None):
             hidden, positives, lr=0.1, weight_decay=0.1, reduction=reduction
         ).detach()
         by_row[f"step {step} x"], hidden.grad = hidden.grad, None
+    # Only the last rank has the fault, and no rank may take the step.
+    spoiled, lr = classifier.x.clone(), torch.tensor(0.1 if rank == 0 else torch.nan)
+    spoiled[-1, 0] = torch.inf
+    for name, rows, rate in (("x", own(spoiled), 0.1), ("lr", hidden.detach(), lr)):
+        before = head.full_state_dict()
+        assert head.train_step(rows, positives, lr=rate, weight_decay=0.1).isnan(), name
+        assert_same_bits(head.full_state_dict(), before)
     common |= head.full_state_dict()
 
     rounded = head_of(exact, **options)

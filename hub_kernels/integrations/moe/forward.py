@@ -7,17 +7,17 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ...ops.moe import moe_experts
+from ...plain import is_plain_tensor
 from .gates import gate_of
 
 STOCK_DEFAULT = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """[T, H], [T, k], [T, k] -> [T, H], in the dtype of `hidden_states`."""
     # Read on each call, and only once: PEFT computes a new tensor at each access, and parallel wrappers swap them.
     up_proj, down_proj = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
-    if not (is_plain(up_proj) and is_plain(down_proj)):
+    if not (is_plain_tensor(up_proj) and is_plain_tensor(down_proj)):
         out: Tensor = ALL_EXPERTS_FUNCTIONS[STOCK_DEFAULT](experts, hidden_states, top_k_index, top_k_weights)
         return out
     if experts.is_transposed:
@@ -31,11 +31,6 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     else:
         out = _run(experts, hidden, up_proj, down_proj, top_k_index, top_k_weights)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
-
-
-def is_plain(weight: object) -> bool:
-    """Whether this is an ordinary tensor: quantised ones are narrower, or wrap their data and scales."""
-    return isinstance(weight, Tensor) and weight.dtype in _DTYPES and not hasattr(weight, "__tensor_flatten__")
 
 
 def _run(experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index: Tensor, weights: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import activations
 
 from ...ops.moe import ClampedGate
+from ...plain import is_hooked
 
 Activation = str | ClampedGate | Callable[[Tensor], Tensor]
 
@@ -61,6 +62,8 @@ _UNFUSED = -1
 def gate_of(experts: Any) -> tuple[Activation, bool]:
     """The `activation` and `interleaved` arguments of the op. Constants are read anew, since they may be changed."""
     act_fn = getattr(experts, "act_fn", None)
+    if isinstance(act_fn, nn.Module) and is_hooked(act_fn):
+        return (experts._apply_gate if experts.has_gate else act_fn), False
     act_type = type(act_fn) if isinstance(act_fn, nn.Module) else nn.SiLU if act_fn is F.silu else None
     if not experts.has_gate:
         number = _recognise(None, act_type, False)

@@ -14,8 +14,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers.base import HfQuantizer
 
+from ...plain import is_plain_tensor
 from .._hooks import alive, wrap
-from .forward import STOCK_DEFAULT, experts_forward, is_plain
+from .forward import STOCK_DEFAULT, experts_forward
 
 NAME = "hub_kernels"
 
@@ -104,7 +105,7 @@ def _is_experts(module: nn.Module) -> bool:
 
 def _is_quantised(experts: nn.Module) -> bool:
     # A DTensor is a wrapper too, but the experts are called with its local part.
-    return not all(is_plain(getattr(weight, "_local_tensor", weight)) for weight in experts.parameters())
+    return not all(is_plain_tensor(getattr(weight, "_local_tensor", weight)) for weight in experts.parameters())
 
 
 def switchable_configs(modules: Iterable[nn.Module]) -> list[Any]:

@@ -122,20 +122,19 @@ def test_a_static_cache_compiles_one_step_for_all_calls(device):
     assert not counters["inductor"]["cudagraph_skips"]
 
 
-def test_the_decoder_replays_its_step(device):
+def test_the_decoder_replays_its_step(device, ordinary_calls):
     model, ids = small_model(device, num_hidden_layers=5), tokens(2, 12, device=device)
     expected = model(ids).logits
     with torch.inference_mode():
         decoder = Mamba3Decoder(model, 2)
-    calls = []
-    model.backbone.register_forward_hook(lambda *_: calls.append(1))
+    ordinary_calls.clear()
     for _ in range(2):
         decoder.reset()
         logits = [decoder(piece) for piece in ids.split([5, 1, 1, 3, 1, 1], 1)]
         assert_near(torch.stack(logits, 1), expected[:, [4, 5, 6, 9, 10, 11]], USUAL_DTYPE[device])
     assert decoder.cache.get_seq_length() == 12
     output = decoder.generate(ids, **WITH_LOGITS)
-    assert len(calls) == 5
+    assert len(ordinary_calls) == 5
     assert_logits_of_whole_sequences(model, output)
 
 

@@ -117,6 +117,24 @@ def test_the_trainer_trains_and_evaluates_on_packed_rows(device, tmp_path):
     assert trainer.evaluate()["eval_loss"] < before - 0.2
 
 
+@pytest.mark.cpu_only
+def test_label_smoothing_is_on_the_next_token(device, tmp_path):
+    pytest.importorskip("accelerate")
+    model, ids = small_model(), tokens(3, 9)
+    arguments = TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=True, report_to=[])
+    loss = Trainer(model, arguments).compute_loss(model, {"input_ids": ids, "labels": ids})
+    assert_near(loss, F.cross_entropy(model(ids).logits[:, :-1].mT, ids[:, 1:], label_smoothing=0.1))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("hidden", [(0, 1, 2), (0, 4, 5, 11)], ids=["left", "anywhere"])
+def test_gradients_skip_padding(device, hidden):
+    model, ids, mask = small_model().train(), tokens(2, 12), torch.ones(2, 12, dtype=torch.bool)
+    mask[0, list(hidden)] = False
+    expected = sum(model(row[kept][None]).logits.square().sum() for row, kept in zip(ids, mask, strict=True))
+    assert_all_near(gradients(model, model(ids, mask).logits.square().sum()), gradients(model, expected))
+
+
 def losses_on_text(model, text, autocast):
     optimizer, losses = torch.optim.AdamW(model.parameters(), 5e-3), []
     starts = torch.randint(len(text) - 48, (40, 4), generator=torch.Generator().manual_seed(0))

@@ -13,14 +13,14 @@ from torch import Tensor
 
 def finite_step(
     x: Tensor, positives: Tensor, all_labels: int, factor: Tensor, rate: Tensor, keep: Tensor
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
     """Whether the step is taken, and then `x`, `positives` and the three numbers of `bce_step`.
 
     If it is not, they make a step that subtracts +0 from each parameter, which changes no bit of it, even of a -0.
     """
     known = positives.clamp(-1, all_labels - 1) == positives
     taken = _stays_finite(x, rate, keep) & known.all()
-    numbers = [factor.where(taken, 0), rate.where(taken, 0), keep.where(taken, 1)]
+    numbers = factor.where(taken, 0), rate.where(taken, 0), keep.where(taken, 1)
     # Without positives no gradient is negative. A wrong id stays, for the CPU kernel to refuse.
     return taken, x.where(taken, 0), positives.masked_fill(known > taken, -1), numbers
 
