@@ -40,7 +40,8 @@ def import_build(build: Build, folder: Path, entry: Path | None = None) -> Modul
 
 
 def import_reference(build: Build, package: Path) -> ModuleType:
-    namespace = f"_{build.name.replace('-', '_')}_universal_{hash_of([build.source_hash, build.content_hash])[:10]}"
+    unique = hash_of([build.version, build.source_hash, build.content_hash])[:10]
+    namespace = f"_{build.name.replace('-', '_')}_universal_{unique}"
     name = f"_hub_kernels{namespace}"
     with thread_lock(namespace):
         if module := _imported(name):
