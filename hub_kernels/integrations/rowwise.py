@@ -10,6 +10,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from ..ops import layer_norm
+from ..plain import is_plain_tensor
 from ._hooks import alive
 
 _ever_enabled = False
@@ -25,9 +26,12 @@ class LayerNorm(nn.LayerNorm):
         axes = len(self.normalized_shape)
         if not (self._swapped and isinstance(input, Tensor) and _ends_with(input, self.normalized_shape)):
             return super().forward(input)  # for nested tensors and torch.fx, and to explain a wrong shape
+        weight = self.weight
+        if weight is not None and not is_plain_tensor(weight):
+            return super().forward(input)  # a quantised or distributed weight knows torch's op alone
         if axes == 1:
-            return layer_norm(input, self.weight, self.bias, float(self.eps))
-        weight, bias = (None if one is None else one.flatten() for one in (self.weight, self.bias))
+            return layer_norm(input, weight, self.bias, float(self.eps))
+        weight, bias = (None if one is None else one.flatten() for one in (weight, self.bias))
         return layer_norm(input.flatten(-axes), weight, bias, float(self.eps)).unflatten(-1, self.normalized_shape)
 
     def __reduce__(self) -> tuple[Any, ...]:

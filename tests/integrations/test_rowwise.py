@@ -111,6 +111,21 @@ def test_subclasses_and_other_models_are_left_alone(count_calls):
     assert (type(model[0]), count_calls(model), count_calls(other)) == (Shifted, 1, 0)
 
 
+def test_a_weight_that_wraps_its_data_keeps_torchs_code():
+    class Packed(torch.Tensor):
+        __tensor_flatten__ = None
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result.as_subclass(torch.Tensor) if function is nn.functional.layer_norm else result
+
+    norm, x = swapped(nn.LayerNorm(8)), torch.randn(3, 8)
+    expected = 2 * norm(x)
+    norm.weight = nn.Parameter(norm.weight.detach().as_subclass(Packed))
+    torch.testing.assert_close(norm(x), expected)
+
+
 def test_disable(count_calls):
     first, second = swapped(swapped(nn.LayerNorm(8))), swapped(nn.LayerNorm(8))
     third = copy.deepcopy(second)
