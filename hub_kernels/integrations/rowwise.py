@@ -26,7 +26,7 @@ class LayerNorm(nn.LayerNorm):
         axes = len(self.normalized_shape)
         if not (self._swapped and isinstance(input, Tensor) and _ends_with(input, self.normalized_shape)):
             return super().forward(input)  # for nested tensors and torch.fx, and to explain a wrong shape
-        weight = self.weight
+        weight: Tensor | None = self.weight
         if weight is not None and not is_plain_tensor(weight):
             return super().forward(input)  # a quantised or distributed weight knows torch's op alone
         if axes == 1:
