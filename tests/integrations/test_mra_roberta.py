@@ -37,6 +37,7 @@ def cases(twins):
     inputs = {
         "whole": {"input_ids": whole, "attention_mask": torch.ones_like(whole)},
         "padded": twins.tokenizer(texts, padding=True, return_tensors="pt"),
+        "short": twins.tokenizer(["ok.", "Hello world"], padding=True, return_tensors="pt"),
     }
     with torch.no_grad():
         return {name: (each, token_logits(twins.roberta, each)) for name, each in inputs.items()}
@@ -46,14 +47,14 @@ def token_logits(model, inputs):
     return model(**inputs).logits[inputs["attention_mask"].bool()]
 
 
-@pytest.mark.parametrize("case", ["whole", "padded"])
+@pytest.mark.parametrize("case", ["whole", "padded", "short"])
 @pytest.mark.parametrize("mode", ["full", "sparse"])
 def test_all_blocks_equal_roberta(device, twins, cases, mode, case, record_property):
     model, (inputs, expected) = demo_mra_model.as_mra(twins.roberta, block_per_row=16, approx_mode=mode), cases[case]
     hub_kernels.enable(model)
     difference = (token_logits(model, inputs) - expected).abs().max().item()
     record_property("difference", difference)
-    assert difference < (1e-2 if (mode, case) == ("full", "padded") else 1e-4)
+    assert difference < 1e-4
 
 
 def test_the_default_budget_gives_a_sensible_loss(device, twins, cases, record_property):

@@ -101,14 +101,18 @@ def relative_errors(got, expected, least_size=0.0):
     return (errors[sizes > 0].square().mean().sqrt() / typical).item(), (errors / sizes.maximum(typical)).max().item()
 
 
-def assert_close(got, expected, tolerance, name="out", least_size=0.0):
+def assert_close(got, expected, tolerance, name="out", least_size=0.0, reached=None):
+    """`reached` says which rows have any terms. By default, they are those that are not zero."""
+    reached = expected.any(-1) if reached is None else reached
     assert got.shape == expected.shape, name
     assert got.isfinite().all(), f"{name} is not finite"
-    assert not (got.any(-1) & ~expected.any(-1)).any(), f"{name} has rows that should be zero"
+    assert not (got.any(-1) & ~reached).any(), f"{name} has rows that should be zero"
     if expected.any():
         error, worst = relative_errors(got, expected, least_size)
         message = f"{name}: relative error {error:.2e}, and {worst:.2e} in the worst row; allowed {tolerance:.2e}"
         assert error <= tolerance and worst <= WORST_ROW_FACTOR * tolerance, message
+    else:
+        assert (got.double().norm(dim=-1) <= tolerance * least_size).all(), f"{name} should cancel"
 
 
 def assert_matches(case, results, expected, tolerance=None):
@@ -120,9 +124,11 @@ def assert_matches(case, results, expected, tolerance=None):
     # weight, but its rounding error still scales with those products.
     uncancelled = abs(case.scale) * typical(case.grad_out * expected["out"]) / 2
     least_sizes = {"q": uncancelled * typical(case.k), "k": uncancelled * typical(case.q)}
+    reached = {"q": expected["out"].any(-1), "k": expected["v"].any(-1)}
     for name, got in results.items():
         assert got.dtype == case.q.dtype, name
-        assert_close(got, expected[name], tolerance or TOLERANCE[got.dtype], name, least_sizes.get(name, 0.0))
+        allowed = tolerance or TOLERANCE[got.dtype]
+        assert_close(got, expected[name], allowed, name, least_sizes.get(name, 0.0), reached.get(name))
 
 
 def assert_best_selected(case, selection):

@@ -23,12 +23,13 @@ def attention(q, k, v, mask, selection, scale, full):
         mean_q, mean_k, mean_v = (mean[:, block] for mean in means)
         exact = selection[sample][:, block][:, :, block]
         fine = (scale * queries @ keys.mT).masked_fill(~exact, -math.inf)
-        coarse = scale * mean_q @ mean_k.mT if full else torch.full_like(fine, -math.inf)
+        plain = exact.all(2, keepdim=True) if full else exact.any(2, keepdim=True)  # rows that are a softmax
+        coarse = (scale * mean_q @ mean_k.mT).masked_fill(plain | (not full), -math.inf)
         lowest = fine.new_full((*fine.shape[:2], 1), -1e300)
         top = torch.cat([fine, coarse, lowest], 2).detach().amax(2, keepdim=True)
         # Each token of a block that is not selected stands in for itself with the block's means.
         fine, coarse = (fine - top).exp(), (coarse - top).exp() * ~exact
-        rows = (fine @ values + coarse @ mean_v) / ((fine + coarse).sum(2, keepdim=True) + 1e-6)
+        rows = (fine @ values + coarse @ mean_v) / ((fine + coarse).sum(2, keepdim=True) + 1e-6 * ~plain)
         outputs.append(rows.new_zeros(q.shape[1:]).index_copy(1, positions, rows))
     return torch.stack(outputs)
 

@@ -1,7 +1,6 @@
 """Outputs and gradients against the oracle, over shapes, padding and options."""
 
 import dataclasses
-import math
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from hub_kernels import ops
 
 from ..harness import assert_same_bits
-from .cases import MODES, TF32_TOLERANCE, TOLERANCE, assert_close, check, random_case, relative_errors
+from .cases import MODES, TF32_TOLERANCE, TOLERANCE, assert_close, assert_matches, check, random_case, relative_errors
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -71,11 +70,36 @@ def test_budgets(device, num_blocks):
         check(random_case(device, torch.float32, length=160, num_blocks=num_blocks, approx_mode=mode))
 
 
-def test_all_blocks_give_exact_attention(device):
-    case = random_case(device, torch.float32, padding="right", num_blocks=25, approx_mode="sparse")
-    q, k, v = (tensor.nan_to_num().double() for tensor in (case.q, case.k, case.v))
-    expected = F.scaled_dot_product_attention(q, k, v, case.mask[:, None, None]) * case.mask[:, None, :, None]
-    assert_close(case(), expected, TOLERANCE[torch.float32])
+def far_below_the_peak(device, dtype, gap, **options):
+    """The first query's logits are all `gap` lower than the others', and so about that far below its block's peak."""
+    case = random_case(device, dtype, length=70, dim=16, padding="right", **options)
+    case.q[..., 0], case.k[..., 0] = 0, 4
+    case.q[:, :, 0, 0] = -gap
+    return case
+
+
+def assert_exact_attention(case, tolerance):
+    def dense(q, k, v, mask, **_):
+        return F.scaled_dot_product_attention(q, k, v, mask[:, None, None]) * mask[:, None, :, None]
+
+    assert_matches(case, case.results(), case.map(lambda x: x.nan_to_num().double()).results(dense), tolerance)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("gap", [0, 16, 128])
+def test_all_blocks_give_exact_attention(device, dtype, mode, gap):
+    case = far_below_the_peak(device, dtype, gap, num_blocks=9, approx_mode=mode)
+    assert_exact_attention(case, TOLERANCE[dtype] + 4 * gap * torch.finfo(torch.float32).eps)
+
+
+def test_only_rows_with_coarse_terms_have_epsilon(device):
+    selection = torch.ones(2, 3, 3, 3, dtype=torch.bool, device=device)
+    selection[:, 0, 0, 1] = False  # in the second sample, that block is padding
+    case = far_below_the_peak(device, torch.float32, 16, selection=selection)
+    case.k[0, :, 32:, 0], case.v[:] = 256, 1  # the block that is left out is far below the peak too
+    first = case()[:, :, 0, 0].flatten().tolist()
+    assert first[0] < 0.99 and first[1:] == pytest.approx([1] * 5, abs=1e-5)
+    assert first[0] == pytest.approx(case.expected()["out"][0, 0, 0, 0].item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -131,31 +155,12 @@ def test_huge_logits_pick_one_value(device, dtype):
 
 
 def test_every_16_bit_value_passes_through(device):
-    """A single token gets its own value back, since 1 + 1e-6 rounds away."""
+    """A single token gets its own value back."""
     for dtype in (torch.float16, torch.bfloat16):
         v = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
         v = torch.where(v.isfinite() & ((v.abs() > 1e-30) | (dtype == torch.float16)), v, 0).view(1, -1, 1, 128)
         zeros = torch.zeros_like(v)
         assert torch.equal(ops.mra_attention(zeros, zeros, v, num_blocks=1, approx_mode="sparse"), v)
-
-
-def test_nan_stays_in_its_head(device, dtype):
-    case = random_case(device, dtype)
-    expected = case.results()
-    case.k[0, 1, 40, 3] = math.nan
-    results = case.results()
-    assert results["out"][0, 1].isnan().any()
-    for name, result in results.items():
-        result[0, 1] = expected[name][0, 1]
-    assert_same_bits(results, expected)
-
-
-def test_masks_of_any_dtype(device):
-    case = random_case(device, torch.float32, padding="scattered")
-    expected = case()
-    strided = case.mask.T.contiguous().T
-    for mask in (case.mask * 256, case.mask.byte() * 2, case.mask * -0.25, case.mask.half(), strided):
-        assert torch.equal(dataclasses.replace(case, mask=mask)(), expected)
 
 
 def test_same_bits_20_times(device, dtype):

@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves
 from hub_kernels import ops
 
 from .cases import MODES, TOLERANCE, assert_close, assert_matches, check, random_case
+from .test_attention import assert_exact_attention, far_below_the_peak
+from .test_not_finite import SETTINGS, assert_damage_shows, assert_only_doubtful_rows_are_lost
 from .test_selection import assert_ties_go_first
 
 
@@ -51,6 +53,20 @@ def test_logits_far_below_zero(device, fallbacks):
         case = random_case(device, torch.float64, dim=16, padding="right", approx_mode=mode)
         case.q[..., 0], case.k[..., 0] = 16, -256
         check(case)
+
+
+@pytest.mark.cpu_only
+def test_all_blocks_give_exact_attention(device, fallbacks):
+    for mode in MODES:
+        assert_exact_attention(far_below_the_peak(device, torch.float64, 1024, num_blocks=9, approx_mode=mode), 1e-11)
+
+
+@pytest.mark.cpu_only
+def test_values_that_are_not_finite(device, reference_only):
+    for mode in MODES:
+        for options in SETTINGS.values():
+            assert_damage_shows(device, torch.float32, approx_mode=mode, **options)
+    assert_only_doubtful_rows_are_lost(device, 40, 200)
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """Which blocks are chosen."""
 
-import math
-
 import pytest
 import torch
 
@@ -47,12 +45,3 @@ def assert_ties_go_first(select, device, blocks, reach, scale, first_n, diagonal
 )
 def test_ties_go_to_the_lower_row_and_column(device, blocks, reach, scale, first_n, diagonal_n):
     assert_ties_go_first(ops.mra_select_blocks, device, blocks, reach, scale, first_n, diagonal_n)
-
-
-def test_nan_ranks_first_and_keeps_the_count(device):
-    case = random_case(device, torch.float32, length=320, num_blocks=14, diagonal_n_blocks=1)
-    case.q[1, 2, 100, 0] = math.nan
-    case.k[0, 0, 100, 0] = math.nan  # which makes every row's peak NaN
-    selection = case.selection()
-    assert selection[1, 2, 3].all() and selection[0, 0].flatten()[:14].all()
-    assert (selection.sum((2, 3)) == 14).all()

@@ -41,6 +41,7 @@ void add_keys(const Level& level, const Inputs& inputs, int64_t a, float scale, 
 void attend(Context& context, const Attention& attention, const Heads& out, const Normalizers& normalizers) {
   const Sizes& sizes = attention.sizes;
   const int64_t blocks = sizes.blocks(), dim = sizes.dim, all_blocks = sizes.all_heads() * blocks;
+  const Means means(sizes, attention.summary.means);
   float *coarse_sums = nullptr, *coarse_out = nullptr;
   if (attention.full) {
     coarse_sums = context.scratch<float>(all_blocks);
@@ -50,28 +51,34 @@ void attend(Context& context, const Attention& attention, const Heads& out, cons
       Softmax softmax = start_softmax();
       Panel values;
       broadcast(values, dim);
-      add_keys(coarse, Means(sizes, attention.summary.means), a, attention.scale, softmax, values);
+      add_keys(coarse, means, a, attention.scale, softmax, values);
       store(coarse.block(coarse_out, a), values);
       std::copy_n(softmax.tops, coarse.rows(a), normalizers.peaks + head * blocks + a * kBlock);
       std::copy_n(softmax.sums, coarse.rows(a), coarse_sums + head * blocks + a * kBlock);
     });
-  } else {
-    std::fill_n(normalizers.peaks, all_blocks, -FLT_MAX);
   }
 
   prefer_huge_pages(sizes, attention.dtype, out);
   for_each_part(sizes, blocks, 8, [&](int64_t head, int64_t a) {
     const Fine fine(attention, head);
     const int64_t row = head * blocks + a;
-    Softmax softmax = start_softmax(normalizers.peaks[row], attention.full ? coarse_sums[row] : 0);
+    const bool has_tiles = fine.any_partner(a, [](int64_t) { return true; });
+    const bool has_coarse = attention.full && fine.any_block([&](int64_t b) { return !fine.meet(a, b); });
+    const bool lost = !has_tiles && fine.present(a) && is_spoilt(fine, means);
+    const bool nan = lost || fine.any_partner(a, [&](int64_t b) { return is_spoilt(fine, means.k, b); });
+    if (!has_coarse) normalizers.peaks[row] = kNoPeak;
+    if (lost) normalizers.peaks[row] = NAN;
+
+    Softmax softmax = has_coarse ? start_softmax(normalizers.peaks[row], coarse_sums[row]) : start_softmax();
     Panel values;
-    broadcast(values, dim, attention.full ? coarse_out + row * dim : nullptr);
+    broadcast(values, dim, has_coarse ? coarse_out + row * dim : nullptr);
     add_keys(fine, attention.inputs, a, attention.scale, softmax, values);
 
+    const float extra = nan ? NAN : has_coarse || !has_tiles ? kEpsilon : 0;
     float inverses[kBlock];
     for (int i = 0; i < kBlock; ++i) {
-      inverses[i] = 1 / (softmax.sums[i] + kEpsilon);
-      normalizers.log_sums[row * kBlock + i] = softmax.tops[i] + std::log(softmax.sums[i] + kEpsilon);
+      inverses[i] = 1 / (softmax.sums[i] + extra);
+      normalizers.log_sums[row * kBlock + i] = softmax.tops[i] + std::log(softmax.sums[i] + extra);
     }
     for (int64_t d = 0; d < dim; ++d) {
       for (int i = 0; i < kBlock; ++i) values.at[d * kBlock + i] *= inverses[i];

@@ -2,6 +2,7 @@
 //
 // The coarse weights of a block reach its query i through the factor exp(peak - log_sum[i]). Summing the queries'
 // gradients and deltas by that factor makes the coarse level an attention whose log_sums are the peaks.
+#include <array>
 #include <cmath>
 
 #include "levels.h"
@@ -10,6 +11,12 @@ namespace hk::mra {
 namespace {
 
 using namespace cpu;
+
+constexpr auto kNans = [] {
+  std::array<float, kMaxDim> nans{};
+  nans.fill(NAN);
+  return nans;
+}();
 
 // What a level's gradients are made from.
 template <class Level, class Inputs, class Tensor>
@@ -127,7 +134,12 @@ void attend_backward(Context& context, const Attention& attention, const Heads& 
     const int64_t first = head * blocks * kBlock;
     const Sweep<Fine, Qkv, Heads> sweep{fine,           attention.inputs, grad_out, normalizers.log_sums + first,
                                         deltas + first, attention.scale};
-    if (!full) return sweep.write_grads(block, grads);
+    if (!full) {
+      // No coarse term takes a lost row's NaN to the other blocks.
+      const bool any_lost = fine.any_block([&](int64_t a) { return std::isnan(normalizers.peaks[head * blocks + a]); });
+      const float* row = any_lost ? kNans.data() : nullptr;
+      return sweep.write_grads(block, grads, row, row, row);
+    }
     const Means rows(sizes, mean_grads + (head * blocks + block) * dim);
     sweep.write_grads(block, grads, rows.q, rows.k, rows.v, 1 / mean_divisor(fine.present(block)));
   });

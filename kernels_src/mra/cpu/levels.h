@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
@@ -49,6 +50,26 @@ class Fine {
   uint32_t present(int64_t block) const { return tokens_[block] & first_bits(length() - block * kBlock); }
   uint32_t selected(int64_t a, int64_t word) const { return selection_[a * sizes.words() + word]; }
   bool meet(int64_t a, int64_t b) const { return (selected(a, b / 32) >> b % 32 & 1) && present(a) && present(b); }
+
+  // Whether test(block) holds for any block that has tokens.
+  template <class Test>
+  bool any_block(const Test& test) const {
+    for (int64_t block = 0; block < blocks(); ++block) {
+      if (present(block) && test(block)) return true;
+    }
+    return false;
+  }
+
+  // The same among the blocks that query block a meets.
+  template <class Test>
+  bool any_partner(int64_t a, const Test& test) const {
+    for (int64_t word = 0; word < sizes.words(); ++word) {
+      for (uint32_t bits = selected(a, word) & first_bits(blocks() - word * 32); bits; bits &= bits - 1) {
+        if (const int64_t b = word * 32 + std::countr_zero(bits); meet(a, b) && test(b)) return true;
+      }
+    }
+    return false;
+  }
 
   Block block(const Heads& heads, int64_t block) const {
     const int64_t first = block * kBlock;
@@ -126,6 +147,15 @@ struct Means {
   static int64_t size_of_one(const Sizes& sizes) { return sizes.all_heads() * sizes.blocks() * sizes.dim; }
   Means(const Sizes& sizes, float* data) : q(data), k(q + size_of_one(sizes)), v(k + size_of_one(sizes)) {}
 };
+
+// `means` are those of q or of k.
+inline bool is_spoilt(const Fine& fine, float* means, int64_t block) {
+  return std::isnan(*Coarse(fine).row(means, block));
+}
+
+inline bool is_spoilt(const Fine& fine, const Means& means) {
+  return fine.any_block([&](int64_t b) { return is_spoilt(fine, means.q, b) || is_spoilt(fine, means.k, b); });
+}
 
 // Every position gets factor * row, or zeros if there is no row. Features beyond dim are zero up to a whole vector.
 inline void broadcast(Panel& panel, int64_t dim, const float* row = nullptr, float factor = 1) {

@@ -11,12 +11,12 @@ using namespace cpu;
 // Longer sequences compute their scores again in each pass, which bounds a thread's memory at about 4 MiB.
 constexpr int64_t kMostKeptBlocks = 1024;
 constexpr int kDigitBits = 11;
-constexpr uint32_t kIneligible = 0;
+constexpr uint32_t kIneligible = 0, kUnknown = ~0u;
 
-// Ranks order like scores, with NaN on top. None equals kIneligible.
+// Ranks order like scores, and lie between kIneligible and kUnknown.
 uint32_t rank_of(float score) {
   const uint32_t bits = std::bit_cast<uint32_t>(score + 0.f);  // the sum turns -0 into 0
-  return score != score ? ~0u : bits ^ (uint32_t(int32_t(bits) >> 31) | 1u << 31);
+  return bits ^ (uint32_t(int32_t(bits) >> 31) | 1u << 31);
 }
 
 // The ranks of one head's pairs, made for 32 query blocks at a time.
@@ -28,7 +28,14 @@ class Ranks {
 
   // ranks has room for the kept rows, and logits for kBlock rows.
   Ranks(const Fine& fine, const Means& means, float scale, const Budget& budget, uint32_t* ranks, float* logits)
-      : fine_(fine), means_(means), scale_(scale), budget_(budget), ranks_(ranks), logits_(logits) {}
+      : fine_(fine), means_(means), scale_(scale), budget_(budget), ranks_(ranks), logits_(logits) {
+    int64_t filled = 0;
+    for (int64_t b = 0; b < fine.blocks(); ++b) filled += fine.present(b) != 0;
+    in_doubt_ = filled * filled > budget.blocks && is_spoilt(fine, means);
+  }
+
+  // Whether any rank is kUnknown.
+  bool in_doubt() const { return in_doubt_; }
 
   // Calls body(a, ranks of row a), in the order of the rows.
   template <class Body>
@@ -69,6 +76,11 @@ class Ranks {
     for (int64_t b = 0; b < blocks; ++b) {
       if (fine_.present(b) && (logits[b] > peak || std::isnan(logits[b]))) peak = logits[b];
     }
+    if (!std::isfinite(peak)) {
+      const uint32_t all = in_doubt_ ? kUnknown : rank_of(INFINITY);
+      for (int64_t b = 0; b < blocks; ++b) ranks[b] = fine_.present(b) ? all : kIneligible;
+      return;
+    }
     for (int64_t b = 0; b < blocks; ++b) logits[b] -= peak;
     const auto favour = [&](int64_t first, int64_t end) {
       for (int64_t b = std::max<int64_t>(first, 0); b < std::min(end, blocks); ++b) logits[b] += kPriorBonus;
@@ -85,13 +97,16 @@ class Ranks {
   Budget budget_;
   uint32_t* ranks_;
   float* logits_;
-  bool ready_ = false;
+  bool in_doubt_, ready_ = false;
 };
 
 // All ranks above `rank` are within the budget, and the first `ties` that equal it.
 struct Threshold {
   uint32_t rank;
   int64_t ties;
+
+  // To be asked once of each pair, in their order.
+  bool admits(uint32_t other) { return other > rank || (other == rank && ties-- > 0); }
 };
 
 Threshold find_threshold(Ranks& ranks, int64_t blocks, int64_t count) {
@@ -110,7 +125,23 @@ Threshold find_threshold(Ranks& ranks, int64_t blocks, int64_t count) {
     threshold.rank |= digit << shift;
     known = ~0u << shift;
   }
+  if (threshold.rank == kIneligible) threshold.ties = 0;
   return threshold;
+}
+
+// The selection ranks the unknown pairs first. Clears their rows, and those that would gain a pair if they ranked last.
+void clear_doubtful_rows(Ranks& ranks, const Sizes& sizes, int64_t count, uint32_t* selection) {
+  const int64_t blocks = sizes.blocks(), words = sizes.words();
+  ranks.for_each_row([&](int64_t, const uint32_t* row) { count += std::count(row, row + blocks, kUnknown); });
+  Threshold possible = find_threshold(ranks, blocks, count);
+  ranks.for_each_row([&](int64_t a, const uint32_t* row) {
+    uint32_t* out = selection + a * words;
+    bool doubtful = false;
+    for (int64_t b = 0; b < blocks; ++b) {
+      doubtful |= possible.admits(row[b]) != bool(out[b / 32] >> b % 32 & 1) || row[b] == kUnknown;
+    }
+    if (doubtful) std::fill_n(out, words, 0);
+  });
 }
 
 }  // namespace
@@ -128,15 +159,12 @@ void select(Context& context, const Sizes& sizes, const Summary& summary, float 
     Ranks ranks(Fine(sizes, Dtype::kFloat32, summary, nullptr, head), Means(sizes, summary.means), scale, budget,
                 all_ranks + thread * rank_count, all_logits + thread * logit_count);
     Threshold threshold = find_threshold(ranks, blocks, budget.blocks);
-    if (threshold.rank == kIneligible) threshold.ties = 0;
     ranks.for_each_row([&](int64_t a, const uint32_t* row) {
       uint32_t* out = selection + (head * blocks + a) * words;
       std::fill_n(out, words, 0);
-      for (int64_t b = 0; b < blocks; ++b) {
-        const bool tie = row[b] == threshold.rank && threshold.ties-- > 0;
-        out[b / 32] |= uint32_t{row[b] > threshold.rank || tie} << b % 32;
-      }
+      for (int64_t b = 0; b < blocks; ++b) out[b / 32] |= uint32_t{threshold.admits(row[b])} << b % 32;
     });
+    if (ranks.in_doubt()) clear_doubtful_rows(ranks, sizes, budget.blocks, selection + head * blocks * words);
   });
 }
 

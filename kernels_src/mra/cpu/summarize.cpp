@@ -26,7 +26,8 @@ void summarize(Context&, const Sizes& sizes, Dtype dtype, const Qkv& inputs, con
         float* mean = Coarse(fine).row(out, block);
         load(rows, fine.block(input, block));
         sum_rows(mean, rows, dim);
-        const float divisor = mean_divisor(fine.present(block));
+        const bool spoilt = out != means.v && !std::all_of(mean, mean + dim, [](float x) { return std::isfinite(x); });
+        const float divisor = spoilt ? NAN : mean_divisor(fine.present(block));
         for (int64_t d = 0; d < dim; ++d) mean[d] /= divisor;
       }
     }

@@ -22,7 +22,7 @@ __device__ __forceinline__ void store_grads(Sums<kWidth>& sums, float scale, Til
                                             const Backward& pass, Heads Qkv::* which, const Walk& partners) {
   const uint32_t valid = partners.own_valid;
   sums.for_each([&](float& sum, int, int) { sum *= scale; });
-  if (kLevel == Level::kFine && pass.mean_grads.q.data) {
+  if (kLevel == Level::kFine) {
     add_block_row(sums, pass.mean_grads.*which, partners.number, 1 / (__popc(valid) + kEpsilon));
   }
   sums.for_each([&](float& sum, int half, int) { sum = valid >> sums.row(half) & 1 ? sum : 0; });

@@ -71,8 +71,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   Floats sum{};
 #pragma unroll
   for (int i = 0; i < rows.kCount; ++i) add_scaled(sum, 1, rows[i]);
-  rows.store_sum(sum, __popc(tokens) + kEpsilon, summary.means + (which * all_blocks + number) * layout.dim,
-                 layout.dim);
+  const bool finite = __all_sync(kAllLanes, dot(sum, Floats{}) == 0);
+  rows.store_sum(sum, finite || which == 2 ? __popc(tokens) + kEpsilon : NAN,
+                 summary.means + (which * all_blocks + number) * layout.dim, layout.dim);
 }
 
 // The coarse weights of a block's queries differ only by a factor, exp2(peak - log_sum). So the block acts as one
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     row_stats(const Layout layout, const Heads out, const Heads grad_out, const Normalizers normalizers, RowStats* fine,
-              RowStats* coarse, float* coarse_grad_out, int64_t all_blocks) {
+              RowStats* coarse, float* block_rows, int64_t all_blocks) {
   follow_previous_kernel();
   const int64_t number = warp_index();
   if (number >= all_blocks) return;
@@ -100,9 +101,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     add_scaled(grad_sum, __shfl_sync(kAllLanes, factor, outs.row(i)), grads[i]);
   }
   fine[number * kBlock + lane] = {log_sum, own_dot};
-  if (!coarse_grad_out) return;
+  float* block_row = block_rows + number * layout.dim;
+  if (!coarse) {
+    const bool any_lost = any_nan(normalizers.peaks + (number - block), layout.blocks, 1);
+    for (int d = lane; d < layout.dim; d += kWarpSize) block_row[d] = any_lost ? NAN : 0;
+    return;
+  }
 
-  outs.store_sum(grad_sum, 1, coarse_grad_out + number * layout.dim, layout.dim);
+  outs.store_sum(grad_sum, 1, block_row, layout.dim);
   const float dot_sum = warp_sum(factor * own_dot);
   RowStats* head_stats = coarse + int64_t(head) * layout.words * 32;
   if (lane == 0) head_stats[block] = {tokens ? peak : INFINITY, dot_sum};
@@ -132,13 +138,12 @@ void summarize(Context& context, const Sizes& sizes, Dtype dtype, const Qkv& inp
 
 void prepare_backward(const Launcher& launch, const Attention& attention, const Heads& out,
                       const Normalizers& normalizers, const Heads& grad_out, RowStats* fine, RowStats* coarse,
-                      float* coarse_grad_out) {
+                      float* block_rows) {
   const Sizes& sizes = attention.sizes;
   const int64_t all_blocks = sizes.all_heads() * sizes.blocks();
   with_rows(attention.dtype, sizes.dim, [&](auto type, auto width) {
     launch(row_stats<decltype(type), width>, {ceil_div(all_blocks, kWarps), kWarps * kWarpSize},
-           Layout(sizes, attention.summary.tokens), out, grad_out, normalizers, fine, coarse, coarse_grad_out,
-           all_blocks);
+           Layout(sizes, attention.summary.tokens), out, grad_out, normalizers, fine, coarse, block_rows, all_blocks);
   });
 }
 

@@ -40,10 +40,11 @@ struct ForwardTiles {
   Tile<P, kWidth> q, k[2], v[2];
 };
 
-// Adds all partners to the softmax. inspect(logits) sees the logits before they are masked.
-template <class P, int kWidth, class Walk, class Inspect>
+// Adds all partners to the softmax. announce(tile, valid) is called as a partner's copies start, and inspect(logits)
+// sees the logits before they are masked.
+template <class P, int kWidth, class Walk, class Announce, class Inspect>
 __device__ __forceinline__ void attend_to_partners(const Forward& pass, Walk& partners, Softmax<kWidth>& softmax,
-                                                   Inspect inspect) {
+                                                   Announce announce, Inspect inspect) {
   using T = typename P::Element;
   auto& tiles = shared_storage<ForwardTiles<P, kWidth>>();
   const Rows<T> k(pass.layout, pass.inputs.k, partners.head), v(pass.layout, pass.inputs.v, partners.head);
@@ -52,6 +53,7 @@ __device__ __forceinline__ void attend_to_partners(const Forward& pass, Walk& pa
     const uint32_t valid = partners.valid_ahead();
     tiles.k[stage].load(k, tile, valid);
     tiles.v[stage].load(v, tile, valid);
+    announce(tile, valid);
   });
   OwnRows queries(tiles.q);
   stream.for_each([&](int stage) {
@@ -72,16 +74,17 @@ __global__ void __launch_bounds__(kTileThreads) attend_coarse(const __grid_const
   Partners<Level::kCoarse, Side::kQueries> partners(pass.layout, pass.selection);
   Softmax<kWidth> softmax;
   float peak[2] = {-FLT_MAX, -FLT_MAX};
-  attend_to_partners<P>(pass, partners, softmax, [&](Logits& logits) {
+  const auto raise_peaks = [&](Logits& logits) {
     const uint32_t filled = partners.filled();
     logits.for_each([&](float logit, int half, int i) {
       if (Logits::has_col(filled, i)) peak[half] = at_least(peak[half], logit);
     });
-  });
+  };
+  attend_to_partners<P>(pass, partners, softmax, [](int, uint32_t) {}, raise_peaks);
   for (int half : {0, 1}) {
     peak[half] = warp_max<kLanesPerRow>(peak[half]);
     if (threadIdx.x % kLanesPerRow != 0 || !partners.owns(half)) continue;
-    pass.normalizers.peaks[partners.own_block(half)] = peak[half];
+    pass.normalizers.peaks[partners.own_block(half)] = softmax.total[half] == 0 ? kNoPeak : peak[half];
     pass.seeds[partners.own_block(half)] = {softmax.max[half], softmax.total[half]};
   }
   shared_storage<ForwardTiles<P, kWidth>>().q.store(softmax.sums, {pass.layout, pass.coarse_sums, partners.head},
@@ -103,28 +106,46 @@ __device__ __forceinline__ void add_block_row(Sums<kWidth>& sums, const Heads& b
   }
 }
 
+// As many thread blocks as Hopper's shared memory holds. With three products, such a bound only causes spills.
 template <class P, int kWidth>
-__global__ void __launch_bounds__(kTileThreads) attend_fine(const __grid_constant__ Forward pass) {
+constexpr int kForwardBlocks = P::kCompensated ? 0 : 228 * 1024 / (sizeof(ForwardTiles<P, kWidth>) + 1024);
+
+template <class P, int kWidth>
+__global__ void __launch_bounds__(kTileThreads, kForwardBlocks<P, kWidth>)
+    attend_fine(const __grid_constant__ Forward pass) {
   follow_previous_kernel();
   Partners<Level::kFine, Side::kQueries> partners(pass.layout, pass.selection);
   Softmax<kWidth> softmax;
-  float peak = -FLT_MAX;
+  float peak = kNoPeak;
   if (pass.seeds) {
     const Seed seed = pass.seeds[partners.number];
     peak = pass.normalizers.peaks[partners.number];
     for (int half : {0, 1}) softmax.max[half] = seed.max, softmax.total[half] = seed.total / kLanesPerRow;
     add_block_row(softmax.sums, pass.coarse_sums, partners.number, 1);
-  } else if (threadIdx.x == 0) {
-    pass.normalizers.peaks[partners.number] = 0;
   }
-  attend_to_partners<P>(pass, partners, softmax, [](Logits&) {});
+
+  // A spoilt key can have a logit of -inf and drop out unseen, but its block's mean shows it. Each mean is used a tile
+  // after it is asked for, so that nothing waits for it.
+  const float* key_means = pass.means.k + int64_t(partners.number - partners.own) * pass.layout.dim;
+  float key_mean = 0;
+  bool has_tiles = false, spoilt_keys = false;
+  const auto see_keys = [&](int tile, uint32_t valid) {
+    has_tiles |= valid != 0;
+    spoilt_keys |= isnan(key_mean);
+    key_mean = key_means[tile * pass.layout.dim];
+  };
+  attend_to_partners<P>(pass, partners, softmax, see_keys, [](Logits&) {});
+
+  const uint32_t tokens = partners.own_valid;
+  const bool lost = !has_tiles && tokens && pass.means.is_spoilt(pass.layout, partners.head);
+  if (threadIdx.x == 0 && (lost || !pass.seeds)) pass.normalizers.peaks[partners.number] = lost ? NAN : kNoPeak;
+  const float extra = lost || spoilt_keys || isnan(key_mean) ? NAN : peak != kNoPeak || !has_tiles ? kEpsilon : 0;
 
   // The weights were kept relative to their own maximum, where 16 bits hold them best. The peak only scales epsilon.
-  const uint32_t tokens = partners.own_valid;
   bool is_token[2];
   float inverse[2];
   for (int half : {0, 1}) {
-    const float max = softmax.max[half], total = softmax.total[half] + kEpsilon * fast_exp2(at_least(peak - max, 0));
+    const float max = softmax.max[half], total = softmax.total[half] + extra * fast_exp2(at_least(peak - max, 0));
     is_token[half] = tokens >> Logits::row(half) & 1;
     inverse[half] = 1 / total;
     float* log_sum = pass.normalizers.log_sums + int64_t(partners.number) * kBlock + Logits::row(half);

@@ -61,6 +61,28 @@ inline Qkv three_by_block(float* data, const Sizes& sizes) {
   return {by_block(data, sizes), by_block(data + each, sizes), by_block(data + 2 * each, sizes)};
 }
 
+// Whether any of `count` values, `step` apart, is NaN. For whole warps.
+__device__ __forceinline__ bool any_nan(const float* values, int count, int step) {
+  bool found = false;
+#pragma unroll 1
+  for (int i = own_lane(); i < count; i += kWarpSize) found |= isnan(values[i * step]);
+  return __any_sync(kAllLanes, found);
+}
+
+// The means of q and k, which show what is spoilt.
+struct Means {
+  const float *q, *k;
+
+  Means(const Summary& summary, const Sizes& sizes)
+      : q(summary.means), k(q + sizes.all_heads() * sizes.blocks() * sizes.dim) {}
+
+  // For whole warps.
+  __device__ __forceinline__ bool is_spoilt(const Layout& layout, int head) const {
+    const int64_t first = int64_t(head) * layout.blocks * layout.dim;
+    return any_nan(q + first, layout.blocks, layout.dim) || any_nan(k + first, layout.blocks, layout.dim);
+  }
+};
+
 // What a block's queries start from in full mode, besides the weighted sum of the coarse values.
 struct alignas(8) Seed {
   float max, total;  // the weights are relative to max, and add up to total
@@ -71,7 +93,8 @@ struct Forward {
   Qkv inputs;
   const uint32_t* selection;
   float scale;
-  Heads out, coarse_sums;  // the coarse pass writes coarse_sums, seeds and peaks; they are null in sparse mode
+  Means means;
+  Heads out, coarse_sums;  // the coarse pass writes coarse_sums and seeds, which are null in sparse mode, and peaks
   Seed* seeds;
   Normalizers normalizers;
 };
@@ -89,7 +112,7 @@ struct Backward {
   Heads grad_out;
   const RowStats* stats;  // [batch, heads, rows rounded up to 32]
   Qkv grads;
-  Qkv mean_grads;  // for the fine pass to hand on to the tokens; null in sparse mode
+  Qkv mean_grads;  // for the fine pass to hand on to the tokens
 };
 
 // How operands are stored and multiplied. Two more products make up for what TF32 drops of fp32.
@@ -111,12 +134,15 @@ struct Passes {
   static void backward(const Launcher& launch, const Backward& pass, int64_t all_heads);
 };
 
-// Makes the fine pass's RowStats. In full mode also the coarse pass's, and its grad_out.
+// Makes the fine pass's RowStats. In full mode it also makes the coarse pass's, and its grad_out in `block_rows`.
+// In sparse mode `coarse` is null, and `block_rows` gets the gradient of the means: zero, or NaN beside a lost row.
 void prepare_backward(const Launcher& launch, const Attention& attention, const Heads& out,
                       const Normalizers& normalizers, const Heads& grad_out, RowStats* fine, RowStats* coarse,
-                      float* coarse_grad_out);
+                      float* block_rows);
 
 void transpose_selection(const Launcher& launch, const Sizes& sizes, const uint32_t* selection, uint32_t* transposed);
+
+constexpr uint32_t kUnknownKey = ~0u;  // no score's key has the same 11 high bits
 
 // keys[batch, heads, blocks, words * 32] are ordered as the pairs' scores, and 0 where a block has no tokens.
 void rank_pairs(const Launcher& launch, const Sizes& sizes, const Summary& summary, float scale, const Budget& budget,

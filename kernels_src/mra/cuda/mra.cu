@@ -35,6 +35,7 @@ void attend(Context& context, const Attention& attention, const Heads& out, cons
   Forward pass{.layout = {sizes, attention.summary.tokens},
                .selection = attention.selection,
                .scale = attention.scale,
+               .means = {attention.summary, sizes},
                .out = out,
                .normalizers = normalizers};
   with_passes(attention, [&](auto fine, auto coarse) {
@@ -56,10 +57,11 @@ void attend_backward(Context& context, const Attention& attention, const Heads& 
   const int64_t all_blocks = sizes.all_heads() * sizes.blocks(), by_block_size = all_blocks * sizes.dim;
   uint32_t* transposed = context.scratch<uint32_t>(all_blocks * sizes.words());
   RowStats* stats = context.scratch<RowStats>((all_blocks + sizes.all_heads() * sizes.words()) * kBlock);
-  RowStats* coarse_stats = stats + all_blocks * kBlock;
-  float* coarse_grad_out = attention.full ? context.scratch<float>(4 * by_block_size) : nullptr;
+  RowStats* coarse_stats = attention.full ? stats + all_blocks * kBlock : nullptr;
+  float* block_rows = context.scratch<float>((attention.full ? 4 : 1) * by_block_size);
+  const Heads by_blocks = by_block(block_rows, sizes);
   transpose_selection(launch, sizes, attention.selection, transposed);
-  prepare_backward(launch, attention, out, normalizers, grad_out, stats, coarse_stats, coarse_grad_out);
+  prepare_backward(launch, attention, out, normalizers, grad_out, stats, coarse_stats, block_rows);
 
   Backward pass{.layout = {sizes, attention.summary.tokens},
                 .inputs = attention.inputs,
@@ -68,14 +70,15 @@ void attend_backward(Context& context, const Attention& attention, const Heads& 
                 .scale = attention.scale,
                 .grad_out = grad_out,
                 .stats = stats,
-                .grads = grads};
+                .grads = grads,
+                .mean_grads = {by_blocks, by_blocks, by_blocks}};
   with_passes(attention, [&](auto fine, auto coarse) {
     if (attention.full) {
       Backward over_means = pass;
       over_means.inputs = three_by_block(attention.summary.means, sizes);
-      over_means.grad_out = by_block(coarse_grad_out, sizes);
+      over_means.grad_out = by_blocks;
       over_means.stats = coarse_stats;
-      over_means.grads = pass.mean_grads = three_by_block(coarse_grad_out + by_block_size, sizes);
+      over_means.grads = pass.mean_grads = three_by_block(block_rows + by_block_size, sizes);
       coarse.backward(launch, over_means, sizes.all_heads());
     }
     fine.backward(launch, pass, sizes.all_heads());

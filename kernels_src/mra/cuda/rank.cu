@@ -46,15 +46,25 @@ struct Priors {
   }
 };
 
-// Never 0. The GPU's own NaN becomes the largest key, and adding zero makes -0 equal to 0.
+// Never 0. Adding zero makes -0 equal to 0.
 __device__ __forceinline__ uint32_t sort_key(float score) {
   const int bits = __float_as_int(__fadd_rn(score, 0));
   return bits ^ (bits >> 31 | 0x80000000);
 }
 
+// The key of all pairs in a row whose peak is not finite. For whole warps.
+__device__ __forceinline__ uint32_t key_without_peak(const Layout& layout, const Means& means, int head, int budget) {
+  const TokenBits tokens(layout, head);
+  int filled = 0;
+#pragma unroll 1
+  for (int b = own_lane(); b < layout.blocks; b += kWarpSize) filled += tokens[b] != 0;
+  filled = warp_sum(filled);
+  return filled * filled > budget && means.is_spoilt(layout, head) ? kUnknownKey : sort_key(INFINITY);
+}
+
 // A warp replaces a row of logits by their keys.
 __global__ void __launch_bounds__(kRowsPerBlock* kWarpSize)
-    logits_to_keys(const Layout layout, const Priors priors, uint32_t* rows) {
+    logits_to_keys(const Layout layout, const Priors priors, const Means means, int budget, uint32_t* rows) {
   const int groups = ceil_div(layout.blocks, kRowsPerBlock), head = blockIdx.x / groups;
   const int a = blockIdx.x % groups * kRowsPerBlock + threadIdx.x / kWarpSize;
   follow_previous_kernel();
@@ -74,8 +84,10 @@ __global__ void __launch_bounds__(kRowsPerBlock* kWarpSize)
   peak = warp_max(peak);
 
   const bool filled = tokens[a];
+  const uint32_t same_key = filled && !isfinite(peak) ? key_without_peak(layout, means, head, budget) : 0;
   const auto key = [&](uint32_t logit, int b) {
-    return filled && tokens[b] ? sort_key(priors.add_to(__uint_as_float(logit) - peak, a, b)) : 0;
+    const uint32_t own_key = sort_key(priors.add_to(__uint_as_float(logit) - peak, a, b));
+    return filled && tokens[b] ? (same_key ? same_key : own_key) : 0;
   };
   for_each_four([&](uint4& stored, int b) {
     const uint4 four = stored;
@@ -96,7 +108,7 @@ void rank_pairs(const Launcher& launch, const Sizes& sizes, const Summary& summa
   const Priors priors{int(std::min(budget.first_n, sizes.blocks())),
                       budget.diagonal_n > 0 ? int(std::min(budget.diagonal_n / 2, sizes.blocks())) : -1};
   launch(logits_to_keys, {sizes.all_heads() * ceil_div(sizes.blocks(), kRowsPerBlock), kRowsPerBlock * kWarpSize},
-         layout, priors, keys);
+         layout, priors, Means(summary, sizes), int(std::min(budget.blocks, sizes.blocks() * sizes.blocks())), keys);
 }
 
 }  // namespace hk::mra

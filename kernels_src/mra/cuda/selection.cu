@@ -64,6 +64,7 @@ struct Histogram {
   // The bin that holds the last rank wanted, how many are wanted of it, and whether that is all it has.
   int bin, wanted;
   bool exact;
+  int in_top_bin;
 
   // If there are too few in all, they are all wanted. This leaves the counts at zero.
   __device__ __forceinline__ void find_from_top(int count, Team team) {
@@ -75,7 +76,7 @@ struct Histogram {
     for (int i = 0; i < kOwn; ++i) total += own[i] = team.sum(counts[top - i]);
     const int through = warp_prefix_sum(total);
     if (lane == kWarpSize - 1) warp_totals[warp] = through;
-    if (threadIdx.x == 0) bin = 0, exact = true;
+    if (threadIdx.x == 0) bin = 0, exact = true, in_top_bin = own[0];
     team.sync();
     int above = through - total + __reduce_add_sync(kAllLanes, lane < warp ? warp_totals[lane] : 0);
 #pragma unroll
@@ -87,18 +88,18 @@ struct Histogram {
   }
 };
 
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
-    keep_best(const uint4* keys, int words, int budget, Team team, uint32_t* selection) {
-  __shared__ Histogram<kThreads> histogram;
-  for (int bin = threadIdx.x; bin < kBins; bin += kThreads) histogram.counts[bin] = 0;
-  __syncthreads();
-  follow_previous_kernel();
-  keys += int64_t(blockIdx.x / team.size) * words * 8;
-  selection += int64_t(blockIdx.x / team.size) * words;
+// The least rank within a budget, and how many keys are unknown.
+struct Threshold {
+  uint64_t least;
+  int unknown;
+};
 
+template <int kThreads>
+__device__ __forceinline__ Threshold find_threshold(const uint4* keys, int words, int budget, Team team,
+                                                    Histogram<kThreads>& histogram) {
   // The least rank to keep lies in [least, least + 2^bits).
   uint64_t least = 0;
+  int unknown = 0;
   for (int bits = 32 + kIndexBits, wanted = budget;; wanted = histogram.wanted) {
     const int shift = max(bits - kDigitBits, 0);
     for_each_four<kThreads>(keys, words * 8, team, [&](const uint32_t (&four)[4], int index) {
@@ -109,17 +110,48 @@ __global__ void __launch_bounds__(kThreads)
       }
     });
     histogram.find_from_top(wanted, team);
+    if (bits == 32 + kIndexBits) unknown = histogram.in_top_bin;
     least += uint64_t(histogram.bin) << shift;
     bits = shift;
-    if (histogram.exact) break;
+    if (histogram.exact) return {least, unknown};
   }
+}
 
+template <int kThreads>
+__global__ void __launch_bounds__(kThreads)
+    keep_best(const uint4* keys, int words, int row_words, int budget, Team team, uint32_t* selection) {
+  __shared__ Histogram<kThreads> histogram;
+  for (int bin = threadIdx.x; bin < kBins; bin += kThreads) histogram.counts[bin] = 0;
+  __syncthreads();
+  follow_previous_kernel();
+  keys += int64_t(blockIdx.x / team.size) * words * 8;
+  selection += int64_t(blockIdx.x / team.size) * words;
+
+  const Threshold threshold = find_threshold(keys, words, budget, team, histogram);
+  const uint64_t least = threshold.least;
   for_each_four<kThreads>(keys, words * 8, team, [&](const uint32_t (&four)[4], int index) {
     uint32_t word = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) word |= (four[i] != 0 && rank_of(four[i], index + i) >= least) << i;
     word = warp_sum<8>(word << index % 32);
     if (index % 32 == 0 && index / 32 < words) selection[index / 32] = word;
+  });
+  if (threshold.unknown == 0) return;
+
+  // The unknown pairs have ranked first. Clear their rows, and those that would gain a pair if they ranked last.
+  // The search has barriers of the whole team, which put these stores after those above.
+  const uint64_t least_possible = find_threshold(keys, words, budget + threshold.unknown, team, histogram).least;
+  for_each_four<kThreads>(keys, words * 8, team, [&](const uint32_t (&four)[4], int index) {
+    bool doubtful = false;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint64_t rank = rank_of(four[i], index + i);
+      doubtful |= four[i] == kUnknownKey || (four[i] != 0 && least_possible <= rank && rank < least);
+    }
+    if (!doubtful) return;
+    uint32_t* row = selection + index / 32 / row_words * row_words;
+#pragma unroll 1
+    for (int word = 0; word < row_words; ++word) row[word] = 0;
   });
 }
 
@@ -149,7 +181,7 @@ void keep_best_pairs(const Launcher& launch, const Sizes& sizes, const uint32_t*
     team *= 2;
   }
   launch(few ? keep_best<256> : keep_best<1024>, {sizes.all_heads() * team, few ? 256 : 1024, 0, team},
-         reinterpret_cast<const uint4*>(keys), words, budget, Team{team}, selection);
+         reinterpret_cast<const uint4*>(keys), words, int(sizes.words()), budget, Team{team}, selection);
 }
 
 void transpose_selection(const Launcher& launch, const Sizes& sizes, const uint32_t* selection, uint32_t* transposed) {

@@ -9,6 +9,7 @@ from ._ops import ops
 from .autograd import Attend
 from .blocks import MAX_BLOCKS, pack, unpack
 from .checks import check_inputs, check_selection, checked_count
+from .masks import tokens_of
 
 _AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -93,7 +94,7 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[str,
         dtype = torch.get_autocast_dtype(device_type)
         q, k, v = (x.to(dtype) if getattr(x, "dtype", None) in _AUTOCAST_DTYPES else x for x in (q, k, v))
     check_inputs(q, k, v, mask)
-    return device_type, q, k, v, mask if mask is None or mask.dtype == torch.bool else mask != 0
+    return device_type, q, k, v, mask if mask is None or mask.dtype == torch.bool else tokens_of(mask)
 
 
 def _budget(num_blocks: int, first_n_blocks: int, diagonal_n_blocks: int) -> reference.Budget:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .blocks import BLOCK, MAX_BLOCKS, count_blocks
+from .masks import refuse_pairs
 
 MAX_LENGTH = MAX_BLOCKS * BLOCK
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -55,6 +56,7 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
             check_dtype(name, tensor, q)
     batch, _, length, dim = shape
     if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (batch, length) or mask.device != device):
+        refuse_pairs(mask, batch, length)
         check_tensor("mask", mask, (batch, length), q)
     if dim == 0:
         raise ValueError(f"expected a head size of at least 1, got q of shape {_show(shape)}")

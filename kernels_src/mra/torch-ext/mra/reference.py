@@ -26,8 +26,8 @@ def mra_select_blocks(q: Tensor, k: Tensor, mask: Tensor | None, budget: Budget,
     if q.numel() == 0:
         return tokens.new_zeros((*q.shape[:2], tokens.shape[2], tokens.shape[2]))
     with without_autocast(q.device):
-        coarse = _coarse(_blocks(q, tokens), _blocks(k, tokens), tokens, scale)
-    return _select(coarse, tokens, budget)
+        mean_q, mean_k = _marked_means(_blocks(q, tokens), tokens), _marked_means(_blocks(k, tokens), tokens)
+        return _select(_coarse(mean_q, mean_k, tokens, scale), tokens, budget, _is_spoilt(mean_q, mean_k))
 
 
 def mra_attention(
@@ -45,9 +45,11 @@ def mra_attention(
     length, dtype, tokens = q.shape[2], q.dtype, _tokens(q, mask)
     q, k, v = _blocks(q, tokens), _blocks(k, tokens), _blocks(v, tokens)
     with without_autocast(q.device):
-        coarse = _coarse(q, k, tokens, scale)
+        mean_q, mean_k, mean_v = _marked_means(q, tokens), _marked_means(k, tokens), _means(v, tokens)
+        coarse, spoilt = _coarse(mean_q, mean_k, tokens, scale), _is_spoilt(mean_q, mean_k)
+        k = k + 0 * mean_k.detach()[..., None, :]  # a spoilt key could have a logit of -inf, and drop out unseen
         if selection is None:
-            selection, most = _select(coarse.detach(), tokens, budget), min(budget[0], tokens.shape[2] ** 2)
+            selection, most = _select(coarse.detach(), tokens, budget, spoilt), min(budget[0], tokens.shape[2] ** 2)
         else:
             most = _most_tiles(selection)
         rows, columns, used = _list_tiles(selection, most)
@@ -62,21 +64,29 @@ def mra_attention(
         counted = of_tiles(tokens.expand(q.shape[:4]), columns) & used[:, None]
         logits = torch.where(counted[:, None], scale * (of_tiles(q, rows) @ of_tiles(k, columns).mT), -math.inf)
 
-        peak = _peak(coarse.detach())
-        least = peak if full else torch.full_like(peak, torch.finfo(peak.dtype).min)
-        top = least.expand(q.shape[:4]).flatten(0, 2)
+        filled = tokens.any(3)[:, :, None]
+        by_means = ~selection & filled & full
+        has_tiles, has_coarse = (selection & filled).any(3, keepdim=True), by_means.any(3, keepdim=True)
+        peak = torch.where(has_coarse, _peak(coarse.detach()), torch.finfo(coarse.dtype).min)
+        top = peak.expand(q.shape[:4]).flatten(0, 2)
         top = top.scatter_reduce(0, rows[:, None].expand(-1, BLOCK), logits.detach().amax(-1), "amax")
         top = top.view(q.shape[:4])[..., None]
 
         weights = torch.exp(logits - of_tiles(top, rows))
         total, out = by_row(weights.sum(-1, keepdim=True)), by_row(weights @ of_tiles(v, columns))
         if full:
-            weights = torch.where(selection, 0, torch.exp(coarse - peak)) * tokens.sum(-1)[:, :, None]
+            weights = torch.exp(torch.where(by_means, coarse - peak, -math.inf)) * tokens.sum(-1)[:, :, None]
             share = torch.exp(peak[..., None] - top)
             total = total + share * weights.sum(-1)[..., None, None]
-            out = out + share * (weights @ _means(v, tokens))[..., None, :]
+            out = out + share * (weights @ mean_v)[..., None, :]
+        out = out / torch.where((has_coarse | ~has_tiles)[..., None], total + EPSILON, total)
 
-    out = torch.where(tokens[..., None], out / (total + EPSILON), 0).flatten(2, 3)[:, :, :length]
+        # A lost row could have met any block, so its NaN is made from all of them, and reaches their gradients.
+        lost = spoilt & filled.mT & ~has_tiles
+        nan = (torch.where(lost.any(2, keepdim=True), math.nan, 0) * (mean_q + mean_k + mean_v)).sum(2, keepdim=True)
+        out = torch.where(lost[..., None], nan[..., None, :], out)
+
+    out = torch.where(tokens[..., None], out, 0).flatten(2, 3)[:, :, :length]
     return out.transpose(1, 2).to(dtype).contiguous().transpose(1, 2)
 
 
@@ -100,18 +110,30 @@ def _means(x: Tensor, tokens: Tensor) -> Tensor:
     return x.sum(3) / (tokens.sum(3, keepdim=True).to(x.dtype) + EPSILON)
 
 
-def _coarse(q: Tensor, k: Tensor, tokens: Tensor, scale: float) -> Tensor:
+def _marked_means(x: Tensor, tokens: Tensor) -> Tensor:
+    """Of q or k. The mean of a spoilt block is all NaN."""
+    means = _means(x, tokens)
+    return means + torch.where(means.isfinite().all(3, keepdim=True), 0, math.nan)
+
+
+def _is_spoilt(mean_q: Tensor, mean_k: Tensor) -> Tensor:
+    """bool [batch, heads, 1, 1]."""
+    return (mean_q[..., :1].isnan() | mean_k[..., :1].isnan()).any(2, keepdim=True)
+
+
+def _coarse(mean_q: Tensor, mean_k: Tensor, tokens: Tensor, scale: float) -> Tensor:
     """The logits of the means, [batch, heads, blocks, blocks]; -inf for a key block without tokens."""
-    return torch.where(tokens.any(3)[:, :, None], scale * (_means(q, tokens) @ _means(k, tokens).mT), -math.inf)
+    return torch.where(tokens.any(3)[:, :, None], scale * (mean_q @ mean_k.mT), -math.inf)
 
 
 def _peak(coarse: Tensor) -> Tensor:
     return coarse.amax(-1, keepdim=True).clamp(min=torch.finfo(coarse.dtype).min)
 
 
-def _select(coarse: Tensor, tokens: Tensor, budget: Budget) -> Tensor:
+def _select(coarse: Tensor, tokens: Tensor, budget: Budget, spoilt: Tensor) -> Tensor:
     count, first_n, diagonal_n = budget
-    scores = (coarse - _peak(coarse)).float()
+    peak = coarse.amax(-1, keepdim=True)
+    scores = (coarse - peak).float()
     column = torch.arange(scores.shape[-1], device=scores.device)
     row = column[:, None]
     if diagonal_n > 0:
@@ -120,10 +142,15 @@ def _select(coarse: Tensor, tokens: Tensor, budget: Budget) -> Tensor:
 
     filled = tokens.any(3)
     eligible = filled[..., None] & filled[..., None, :]
-    scores = scores.nan_to_num(nan=math.inf)  # other infinities become finite
+    scores = torch.where(peak.isfinite(), scores.nan_to_num(), math.inf)
     order = torch.where(eligible, scores, -math.inf).flatten(2).argsort(dim=2, descending=True, stable=True)
-    within_budget = (torch.arange(order.shape[2], device=order.device) < count).expand_as(order)
-    return torch.zeros_like(order, dtype=torch.bool).scatter(2, order, within_budget).view_as(scores) & eligible
+    places = torch.arange(order.shape[2], device=order.device).expand_as(order)
+    places = torch.zeros_like(order).scatter(2, order, places).view_as(scores)
+
+    # The unknown pairs have ranked first. If they ranked last, as many others would move up into the budget.
+    unknown = eligible & ~peak.isfinite() & spoilt & (eligible.sum((2, 3), keepdim=True) > count)
+    doubtful = unknown | (eligible & (places >= count) & (places < count + unknown.sum((2, 3), keepdim=True)))
+    return eligible & (places < count) & ~doubtful.any(3, keepdim=True)
 
 
 def _most_tiles(selection: Tensor) -> int:
