@@ -50,7 +50,6 @@ def main(argv: list[str] | None = None) -> Trainer:
     else:
         roberta = RobertaForMaskedLM.from_pretrained(source, dtype=torch.float32)
         model = mra_from_roberta(roberta, max_position_embeddings=options.length)
-    model.accepts_loss_kwargs = False  # Its loss is always one batch's mean, which the Trainer has to average.
     masker = DataCollatorForLanguageModeling(tokenizer)
     return training.run(Trainer(model, args, masker, rows, processing_class=tokenizer))
 

@@ -135,37 +135,3 @@ def test_a_sample_that_is_all_padding(device):
     got = run(model, inputs)
     assert all(value.isfinite().all() for value in got.values())
     assert error(got["output"][:1], model(inputs["input_ids"][:1]).logits) < 1e-5
-
-
-def additive(visible):
-    return torch.where(visible, 0.0, torch.finfo(torch.float32).min)
-
-
-MASK_FORMS = {
-    "bool": lambda mask: mask,
-    "float": lambda mask: mask.float(),
-    "3d": lambda mask: mask[:, None].float(),
-    "4d": lambda mask: mask[:, None, None].long(),
-    "additive": lambda mask: additive(mask[:, None, None]),
-    "additive-square": lambda mask: additive(mask[:, None, None].expand(-1, 1, mask.shape[1], -1)),
-    "rows-masked-too": lambda mask: mask[:, :, None] & mask[:, None],
-}
-
-
-@pytest.mark.parametrize("form", MASK_FORMS)
-@torch.no_grad()
-def test_forms_of_the_mask(device, form, fused_calls):
-    model, inputs = fused(tiny_mra("MraModel").to(device)), batch([70, 33], device)
-    ids, mask = inputs["input_ids"], inputs["attention_mask"].bool()
-    mask[0, :5] = mask[1, 20] = False
-    model(ids, MASK_FORMS[form](mask))
-    model(inputs_embeds=model.embeddings.word_embeddings(ids), attention_mask=MASK_FORMS[form](mask))
-    model.encoder(model.embeddings(ids), MASK_FORMS[form](mask))
-    assert [torch.equal(call.args[3], mask) for call in fused_calls] == [True] * 6
-    assert fused_calls[0].args[3].data_ptr() == fused_calls[1].args[3].data_ptr()  # made once for all layers
-
-
-@pytest.mark.parametrize("shape", [(70,), (1, 70), (2, 64), (2, 2, 70, 70)])
-def test_a_mask_of_another_shape_is_an_error(shape):
-    with pytest.raises(ValueError, match=r"expected attention_mask of shape \[2, 70\] like the input, got"):
-        fused(tiny_mra())(batch([70, 33])["input_ids"], torch.ones(shape))

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hub_kernels
@@ -30,6 +31,28 @@ def test_gradient_checkpointing(device, reentrant, fused_calls):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_close(run(model, inputs), expected, 1e-6)
     assert len(fused_calls) == 2 + 4
+
+
+@pytest.mark.parametrize("head", ["MraForMaskedLM", "MraForSequenceClassification", "MraForTokenClassification"])
+def test_accumulated_batches_equal_one_large_batch(head, tmp_path):
+    """The samples have different counts of labels, and one has none."""
+    inputs = batch([40, 40, 40, 40])
+    labels = (inputs["input_ids"] % 2).masked_fill(torch.arange(40) >= torch.tensor([[30], [0], [3], [11]]), -100)
+    inputs["labels"] = labels[:, 0] if "Sequence" in head else labels
+    rows = [{name: tensor[row] for name, tensor in inputs.items()} for row in range(4)]
+
+    def train(steps):
+        model = tiny_mra(head, num_hidden_layers=1)
+        sizes = {"per_device_train_batch_size": 4 // steps, "gradient_accumulation_steps": steps, "max_steps": 1}
+        options = {"logging_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **sizes, **options), None, rows)
+        hub_kernels.enable(model)
+        trainer.train()
+        return [trainer.state.log_history[0][name] for name in ("loss", "grad_norm")]
+
+    whole = train(1)
+    assert whole[0] == pytest.approx(fused(tiny_mra(head, num_hidden_layers=1))(**inputs).loss.item(), rel=1e-4)
+    assert train(4) == pytest.approx(whole, rel=1e-4)
 
 
 def test_lora(device):

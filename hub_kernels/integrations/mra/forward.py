@@ -6,53 +6,77 @@ import torch
 from torch import Tensor
 
 from ...ops import mra_attention
+from .masks import is_packed, sequences_of
+
+_BLOCK = 32
 
 
 def attention_forward(layer: Any, hidden_states: Tensor, attention_mask: Tensor | None) -> tuple[Tensor]:
-    batch, length, _ = hidden_states.shape
     heads = (layer.num_attention_heads, layer.attention_head_size)
-    q, k, v = (
-        linear(hidden_states).unflatten(2, heads).transpose(1, 2) for linear in (layer.query, layer.key, layer.value)
-    )
+    q, k, v = (linear(hidden_states).unflatten(2, heads) for linear in (layer.query, layer.key, layer.value))
+    numbers = None if attention_mask is None else _sequences(attention_mask, q)
+    if numbers is None or numbers.dtype == torch.bool:
+        return (_attend(layer, q, k, v, numbers),)
+    return (_attend_packed(layer, q, k, v, numbers),)
+
+
+def _sequences(mask: Tensor, q: Tensor) -> Tensor:
+    """The model hands its layers sequence numbers as [batch, 1, 1, length]. A layer called alone gets any mask."""
+    batch, length = q.shape[:2]
+    if mask.shape == (batch, 1, 1, length) and mask.dtype in (torch.bool, torch.int32):
+        numbers = mask.reshape(batch, length).to(q.device)
+        if mask.dtype == torch.bool or is_packed(numbers):
+            return numbers
+    return sequences_of(mask, None, q)
+
+
+def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, tokens: Tensor | None) -> Tensor:
+    """[batch, length, heads, dim] -> [batch, length, heads * dim]."""
     out = mra_attention(
-        q,
-        k,
-        v,
-        None if attention_mask is None else _tokens(attention_mask, batch, length).to(q.device),
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        tokens,
         # transformers rounds the count of blocks down, to none for a model of fewer than 32 positions.
         num_blocks=max(layer.num_block, 1),
         approx_mode=layer.approx_mode,
         first_n_blocks=layer.initial_prior_first_n_blocks,
         diagonal_n_blocks=layer.initial_prior_diagonal_n_blocks,
     )
-    return (out.transpose(1, 2).flatten(2),)
+    return out.transpose(1, 2).flatten(2)
 
 
-def prepared_mask(attention_mask: Tensor | None, inputs: Tensor) -> Tensor:
-    """A bool [batch, 1, 1, length] for ids or embeddings, which `MraModel` hands to its layers as it is.
+def _attend_packed(layer: Any, q: Tensor, k: Tensor, v: Tensor, numbers: Tensor) -> Tensor:
+    """Each sequence becomes a sample, with the blocks and the budget that it would have alone."""
+    batch, length = numbers.shape
+    rows = [x.flatten(0, 1) for x in (q, k, v)]
+    places, results = [], []
+    for index, tokens in _batches(numbers):
+        results.append(_attend(layer, rows[0][index], rows[1][index], rows[2][index], tokens)[tokens])
+        places.append(index[tokens])
+    found = torch.cat(results)
+    out = found.new_zeros(batch * length, found.shape[1]).index_copy(0, torch.cat(places), found)
+    return out.unflatten(0, (batch, length))
 
-    From any other mask, or none, it would make its own, and wait for the GPU while doing so.
+
+def _batches(numbers: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Padded batches of the sequences: where each token lies in the flattened input, and the mask.
+
+    The counts of blocks in a batch are within a factor of two, so that one long sequence doesn't pad many short ones.
     """
-    batch, length = inputs.shape[:2]
-    if attention_mask is None:
-        return torch.ones(batch, 1, 1, length, dtype=torch.bool, device=inputs.device)
-    return _tokens(attention_mask, batch, length).to(inputs.device).contiguous()[:, None, None]
+    batch, length = numbers.shape
+    names = (numbers + (length + 1) * torch.arange(batch, device=numbers.device)[:, None]).flatten()
+    places = numbers.flatten().nonzero()[:, 0]
+    names, order = names[places].sort(stable=True)
+    places, lengths = places[order], names.unique_consecutive(return_counts=True)[1]
+    starts, sizes = lengths.cumsum(0) - lengths, lengths.tolist()
 
-
-def _tokens(mask: Tensor, batch: int, length: int) -> Tensor:
-    """Which positions are tokens, as a bool [batch, length]."""
-    shape = tuple(mask.shape)
-    if shape == (batch, length):
-        return mask.bool()
-    if shape in ((batch, 1, 1, length), (batch, 1, length)):
-        keys = mask.reshape(batch, length)
-    elif shape in ((batch, 1, length, length), (batch, length, length)):
-        # A token sees itself, whether or not the rows of padding are masked too.
-        keys = mask.diagonal(dim1=-2, dim2=-1).reshape(batch, length)
-    else:
-        raise ValueError(
-            f"expected attention_mask of shape [{batch}, {length}] like the input, got {list(shape)}; "
-            "pass the tokenizer's mask, with 1 for a token and 0 for padding"
-        )
-    is_additive = mask.dim() == 4 and mask.is_floating_point()
-    return keys == 0 if is_additive else keys.bool()
+    groups: dict[int, list[int]] = {}
+    for sequence, size in enumerate(sizes):
+        groups.setdefault(((size - 1) // _BLOCK).bit_length(), []).append(sequence)
+    batches = []
+    for group in groups.values():
+        steps = torch.arange(max(sizes[sequence] for sequence in group), device=numbers.device)
+        tokens = steps < lengths[group][:, None]
+        batches.append((places[(starts[group][:, None] + steps) % len(places)], tokens))
+    return batches

@@ -8,8 +8,8 @@ from transformers import MraConfig, MraForMaskedLM, RobertaConfig, RobertaForMas
 from transformers.models.mra import modeling_mra
 
 from . import switch
+from .masks import FIRST_POSITION
 
-_FIRST_POSITION = 2  # the row of the position table at which an MRA model starts
 _POSITION_TABLE = "mra.embeddings.position_embeddings.weight"
 
 # Prefixes in RoBERTa and in MRA. The first that fits is used.
@@ -56,24 +56,24 @@ def mra_arguments(roberta: Any, settings: dict[str, Any]) -> dict[str, Any]:
             f"expected a RobertaForMaskedLM, got {type(roberta).__name__}; "
             "load it with RobertaForMaskedLM.from_pretrained, and merge any adapters"
         )
-    if roberta.config.pad_token_id != _FIRST_POSITION - 1 or roberta.config.is_decoder:
+    if roberta.config.pad_token_id != FIRST_POSITION - 1 or roberta.config.is_decoder:
         raise ValueError("expected a RoBERTa encoder with pad_token_id 1, whose positions are MRA's; choose another")
-    known = roberta.config.max_position_embeddings - _FIRST_POSITION
+    known = roberta.config.max_position_embeddings - FIRST_POSITION
     defaults = {"max_position_embeddings": known, "hidden_dropout_prob": roberta.config.hidden_dropout_prob}
     chosen: dict[str, Any] = _shared_settings(roberta) | defaults | settings
     config = MraConfig(**chosen)
 
     weights = {_renamed(name, 0): weight for name, weight in roberta.state_dict().items()}
     positions = torch.arange(config.max_position_embeddings)
-    rows = torch.cat([torch.arange(_FIRST_POSITION), positions % known + _FIRST_POSITION])
+    rows = torch.cat([torch.arange(FIRST_POSITION), positions % known + FIRST_POSITION])
     weights[_POSITION_TABLE] = weights[_POSITION_TABLE][rows]
-    weights["mra.embeddings.position_ids"] = positions[None] + _FIRST_POSITION
+    weights["mra.embeddings.position_ids"] = positions[None] + FIRST_POSITION
     return {"config": config, "state_dict": weights, "dtype": roberta.dtype}
 
 
 def roberta_arguments(mra: MraForMaskedLM) -> dict[str, Any]:
     """What `RobertaForMaskedLM.from_pretrained(None, ...)` needs to take an MRA model's weights."""
-    positions = mra.config.max_position_embeddings + _FIRST_POSITION
+    positions = mra.config.max_position_embeddings + FIRST_POSITION
     config = RobertaConfig(**_shared_settings(mra), max_position_embeddings=positions)
     weights = {_renamed(name, 1): weight for name, weight in mra.state_dict().items()}
     return {"config": config, "state_dict": weights, "dtype": mra.dtype}

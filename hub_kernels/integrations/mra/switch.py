@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.models.mra import modeling_mra
 from transformers.models.mra.modeling_mra import MraModel, MraSelfAttention
 
 from .._choice import Choice, wrap_forward
 from .._hooks import alive, wrap
-from .forward import attention_forward, prepared_mask
+from .forward import attention_forward
+from .heads import HEADS, head_forward
+from .masks import MARKS, marked_positions, sequences_of
 
 _log = logging.getLogger(__name__)
 _for_all_models = False
@@ -70,6 +73,8 @@ def _install() -> None:
     for kind, hook in ((MraSelfAttention, _attend), (MraModel, _encode)):
         kind._attention_choice = None  # type: ignore[union-attr]
         wrap_forward(kind, hook)
+    for head in HEADS:
+        wrap_forward(head, _predict)
 
 
 def _load_stock_kernel(original: Callable[[], None]) -> None:
@@ -85,21 +90,41 @@ def _attend(
     return (attention_forward if _is_fused(layer) else original)(layer, hidden_states, attention_mask)
 
 
+def _predict(original: Callable[..., Any], head: Any, *args: Any, **kwargs: Any) -> Any:
+    return head_forward(original, head, args, kwargs) if _is_fused(head.mra) else original(head, *args, **kwargs)
+
+
 def _encode(
     original: Callable[..., Any],
     model: Any,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    inputs_embeds: Tensor | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    inputs = kwargs.get("inputs_embeds") if input_ids is None else input_ids
-    if (
-        inputs is not None
-        and _is_fused(model)
-        and all(_is_fused(layer.attention.self) for layer in model.encoder.layer)
-    ):
+    inputs = inputs_embeds if input_ids is None else input_ids
+    fused = [_is_fused(layer.attention.self) for layer in model.encoder.layer]
+    if inputs is not None and any(fused):
         if input_ids is not None and input_ids.is_cpu:  # the warning reads the ids, for which a GPU would have to stop
             model.warn_if_padding_and_no_attention_mask(input_ids, attention_mask)
-        attention_mask = prepared_mask(attention_mask, inputs)
-    return original(model, input_ids, attention_mask, *args, **kwargs)
+        if not MARKS.isdisjoint(kwargs):
+            position_ids = marked_positions(kwargs, attention_mask, position_ids, inputs)
+        if position_ids is not None and token_type_ids is None:  # the model's own are shorter than a packed row may be
+            token_type_ids = inputs.new_zeros(inputs.shape[:2], dtype=torch.long)
+        attention_mask = _for_layers(sequences_of(attention_mask, position_ids, inputs), all(fused))
+    return original(model, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, *args, **kwargs)
+
+
+def _for_layers(numbers: Tensor, all_fused: bool) -> Tensor:
+    """`MraModel` hands a mask of four axes to its layers as it is. From another it may make its own, and wait."""
+    if all_fused:
+        return numbers.contiguous()[:, None, None]
+    if numbers.dtype != torch.bool:
+        raise ValueError(
+            "expected one sequence a row, since some layers run transformers' own attention, got packed sequences; "
+            "pad them instead, or call hub_kernels.enable(model)"
+        )
+    return numbers.long()

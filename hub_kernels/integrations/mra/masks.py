@@ -1,0 +1,144 @@
+"""Who may attend to whom, from a model's mask and its marks of packing.
+
+MRA can do one thing: the tokens of a sequence all see each other, and nothing else. So every input is read as "sequence
+numbers", an int32 [batch, length] with 0 for padding and one positive number for each sequence of a row, or is refused.
+Where a row has one sequence, a bool stands for them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FIRST_POSITION = 2  # the row of the position table at which an MRA model starts
+MARKS = frozenset({"seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens", "is_causal"})
+_HIDING = -100  # an additive mask hides a position with this or less
+
+
+def sequences_of(mask: Tensor | None, positions: Tensor | None, inputs: Tensor) -> Tensor:
+    """The sequence numbers for ids, embeddings or hidden states. A square mask overrules the positions."""
+    batch, length = inputs.shape[:2]
+    if mask is None:
+        tokens = torch.ones(batch, length, dtype=torch.bool, device=inputs.device)
+    elif mask.shape in ((batch, length), (batch, 1, 1, length), (batch, 1, length)):
+        tokens = visible(mask).to(inputs.device).reshape(batch, length)
+    elif mask.shape in ((batch, 1, length, length), (batch, length, length)):
+        square = mask.reshape(batch, length, length)
+        if square.stride(1) == 0:  # one row, expanded
+            return visible(square[:, 0]).to(inputs.device)
+        return _of_square(visible(square).to(inputs.device))
+    else:
+        raise ValueError(
+            f"expected attention_mask of shape [{batch}, {length}] like the input, got {list(mask.shape)}; "
+            "pass the tokenizer's mask, with 1 for a token and 0 for padding"
+        )
+    return tokens if positions is None else _of_positions(positions.to(inputs.device).expand(batch, length), tokens)
+
+
+def visible(mask: Tensor) -> Tensor:
+    """A mask of ones and zeros, or an additive one, as a bool."""
+    if mask.dtype == torch.bool:
+        return mask
+    if not mask.is_floating_point():
+        if mask.is_cpu:  # on a GPU this check would slow down the usual call
+            _require(
+                (mask == 0) | (mask == 1),
+                "expected an integer attention_mask of 1 for a token and 0 for padding, got other values; "
+                "give an additive mask a float dtype, and mark packed sequences by position_ids",
+            )
+        return mask.bool()
+    zero = mask == 0
+    # Zeros alone are an additive mask without padding. Read the other way, the whole batch would have no token.
+    additive = (zero | (mask <= _HIDING)).all()
+    _require(
+        additive | (zero | (mask == 1)).all(),
+        "expected an attention_mask of 1 and 0, or an additive one of 0 and -100 or less, got other values; "
+        "MRA adds no bias to its logits, so mark only tokens and padding",
+    )
+    return zero == additive
+
+
+def marked_positions(marks: Mapping[str, Any], mask: Tensor | None, positions: Tensor | None, inputs: Tensor) -> Any:
+    """`position_ids` that restart where the keyword arguments of `MARKS` say that a sequence starts."""
+    if marks.get("is_causal"):
+        raise ValueError("expected is_causal=False, got True; MRA attends in both directions, so use a causal model")
+    batch, length = inputs.shape[:2]
+    for name in sorted(MARKS - {"is_causal"}):
+        if marks.get(name) is None:
+            continue
+        mark, index = torch.as_tensor(marks[name], device=inputs.device), torch.arange(length, device=inputs.device)
+        if name != "seq_idx":  # the bounds count through the whole batch
+            mark = torch.bucketize(torch.arange(batch * length, device=inputs.device), mark, right=True)
+        mark = mark.reshape(batch, length)
+        starts = (mark != mark.roll(1, 1)) | (index == 0)
+        if positions is None:
+            positions = index - torch.where(starts, index, 0).cummax(1).values + FIRST_POSITION
+        numbers = sequences_of(mask, positions, inputs).int()
+        marked = torch.where(numbers > 0, starts.cumsum(1), 0)
+        _require(
+            _rises(marked) == _rises(numbers),
+            f"expected {name} to mark the same sequences as position_ids and attention_mask, got others; pass one mark",
+        )
+    return positions
+
+
+def is_packed(numbers: Tensor) -> bool:
+    """Whether any row has several sequences. Their lengths decide shapes, which a graph can't follow."""
+    several = (_rises(numbers).sum(1) > 1).any() | ((numbers > 0) & (numbers < numbers.cummax(1).values)).any()
+    if _is_readable(numbers):
+        return bool(several)
+    _require(
+        ~several,
+        "expected one sequence a row under torch.compile or in a CUDA graph, got packed sequences; "
+        "pad them instead, or run the model eagerly",
+    )
+    return False
+
+
+def _of_square(seen: Tensor) -> Tensor:
+    """From a bool [batch, queries, keys]. A token sees itself; the rows of padding may be masked or not."""
+    tokens = seen.diagonal(dim1=1, dim2=2)
+    numbers = torch.where(tokens, seen.to(torch.uint8).argmax(2).int() + 1, 0)  # by the first token that each sees
+    wrong = torch.where(tokens[:, :, None], seen != (numbers[:, :, None] == numbers[:, None]), seen & ~tokens[:, None])
+    _require(
+        ~wrong,
+        "expected an attention_mask of padding, or of sequences whose tokens all see each other, got a causal, "
+        "windowed or other pattern; MRA averages over blocks of tokens and can't follow it, so use a dense model",
+    )
+    return numbers if is_packed(numbers) else tokens
+
+
+def _of_positions(positions: Tensor, tokens: Tensor) -> Tensor:
+    """A sequence starts at each token whose position is not above that of the token before."""
+    index = torch.arange(tokens.shape[1], device=tokens.device)
+    before = torch.where(tokens, index, -1).cummax(1).values.roll(1, 1).where(index > 0, -1)
+    restarts = tokens & (before >= 0) & (positions <= positions.gather(1, before.clamp(min=0)))
+    numbers = torch.where(tokens, restarts.cumsum(1, dtype=torch.int32) + 1, 0)
+    if not is_packed(numbers):
+        return tokens
+    _require(
+        ~restarts | (positions == FIRST_POSITION),
+        "expected the position_ids of each packed sequence to start at 2, as they do for a sequence alone, got a step "
+        "back to another; give DataCollatorWithFlattening position_ids_start=2, or pass a [batch, length, length] mask",
+    )
+    return numbers
+
+
+def _rises(numbers: Tensor) -> Tensor:
+    """Where a number is above all before it."""
+    highest = numbers.cummax(1).values
+    return highest.diff(dim=1, prepend=torch.zeros_like(highest[:, :1])) > 0
+
+
+def _require(condition: Tensor, message: str) -> None:
+    if not _is_readable(condition):
+        torch._assert_async(condition.all(), message)
+    elif not condition.all():
+        raise ValueError(message)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
