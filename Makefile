@@ -3,9 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-KERNEL_PACKAGES := $(dir $(wildcard kernels_src/*/torch-ext/*/__init__.py))
+KERNEL_PACKAGES := $(dir $(wildcard kernels_src/*/torch-ext/*/__init__.py hub_kernels/cli/template/torch-ext/*/__init__.py))
 
-.PHONY: demo test test-oldest lint cuda
+.PHONY: demo test test-oldest lint ops cuda
 
 # Where there is no CUDA toolkit, PyPI's will do.
 NVCC_READY := $(if $(shell command -v nvcc)$(CUDA_HOME),$(READY),.venv/.nvcc)
@@ -24,8 +24,15 @@ test-oldest: $(OLDEST)/.ready
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy hub_kernels models examples
-	for package in $(KERNEL_PACKAGES); do $(BIN)/mypy $$package || exit; done
+	$(BIN)/mypy hub_kernels models examples tools
+	@# A kernel's package is whole only with what the builder adds to it.
+	rm -rf build/packages && mkdir -p build/packages && cp -rp $(KERNEL_PACKAGES) build/packages
+	for package in build/packages/*; do cp -rp kernels_src/common/python/. $$package; done
+	$(BIN)/mypy build/packages/*
+
+# Writes the modules of hub_kernels.ops from the kernels' definitions.
+ops: $(READY)
+	$(BIN)/python tools/write_ops.py
 
 # Compiles every kernel for the release archs. It needs no GPU.
 cuda: $(NVCC_READY)

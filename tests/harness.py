@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import hub_kernels
+from hub_kernels.build import workspace
+from hub_kernels.loader.importer import import_reference
+from hub_kernels.loader.search import package_of
 
 # The one time limit of the tests. It only ends a wait that would never end, so no slow machine may reach it.
 HUNG_SECONDS = 600
@@ -36,7 +39,7 @@ def parametrize_devices(metafunc, dtypes):
 def native_device(name, request, references):
     """For a `device` fixture. A call of one of `references` fails the test, unless that takes `fallbacks`."""
     kernel = hub_kernels.get_kernel(name, device=request.param)
-    assert request.param == kernel.native.DEVICE_TYPE, hub_kernels.explain(name)
+    assert request.param == kernel._runtime.DEVICE_TYPE, hub_kernels.explain(name)
 
     def refuse(*args, **kwargs):
         raise AssertionError("the reference ran instead of the native kernel")
@@ -51,7 +54,7 @@ def native_device(name, request, references):
 def fallbacks(kernel, monkeypatch):
     """Allows the reference, and collects the reasons that the kernel gives for using it."""
     reasons = []
-    monkeypatch.setattr(kernel.fallback, "_handlers", [lambda op, reason: reasons.append(f"{op}: {reason}")])
+    monkeypatch.setattr(kernel._runtime.fallback, "_handlers", [lambda op, reason: reasons.append(f"{op}: {reason}")])
     return reasons
 
 
@@ -62,6 +65,23 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(usual)
+
+
+def reference_package(name):
+    """A shipped kernel's package with no library."""
+    found = package_of(workspace.member(name))
+    return import_reference(found.build, found.folder)
+
+
+def force_reference(kernel, monkeypatch):
+    """Makes a native build hand every call to its reference. The test needs `fallbacks`."""
+    monkeypatch.setattr(kernel._runtime.fallback, "is_transformed", lambda: True)
+
+
+def change_limit(kernel, monkeypatch, module, name, value):
+    """Checks depend on limits, so none is remembered meanwhile."""
+    monkeypatch.setattr(kernel._runtime.checks, "is_dynamo_compiling", lambda: True)
+    monkeypatch.setattr(module, name, value)
 
 
 def assert_same_bits(results, expected):

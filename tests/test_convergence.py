@@ -68,7 +68,7 @@ def curve(model, step, length, target):
 def assert_same_curve(name, model, step, length, target):
     device, dtype = target
     native = hub_kernels.get_kernel(name, device=device)
-    assert device.type == native.native.DEVICE_TYPE, hub_kernels.explain(name)
+    assert device.type == native._runtime.DEVICE_TYPE, hub_kernels.explain(name)
     with pytest.MonkeyPatch.context() as patch:
         for module, function in (path.split(".") for path in REFERENCES[name]):
             patch.setattr(getattr(native, module), function, lambda *_, **__: pytest.fail("the reference ran"))
@@ -78,7 +78,7 @@ def assert_same_curve(name, model, step, length, target):
         patch.delenv("HUB_KERNELS_STRICT", raising=False)
         patch.setattr(_dispatch, "_kernels", {})
         expected = curve(copy.deepcopy(model), step, length, target)
-        assert _dispatch._kernels[name, device].native.DEVICE_TYPE is None
+        assert _dispatch._kernels[name, device]._runtime.DEVICE_TYPE is None
 
     assert (losses / expected - 1).abs().max() < BOUNDS[dtype]
     assert losses[-5:].mean() < 0.7 * losses[0]

@@ -10,10 +10,12 @@ from ..documents import check_format, fields_of, read_json
 from ..errors import KernelError
 from ..metadata import files_under, hash_of
 from ..versions import Version, parse_release, show
+from .bundled import RUNTIME, SHARED_PYTHON
 from .manifest import MANIFEST, read_manifest
 
 SOURCE_RECORD = "hub-kernels-source.json"
 _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:["<]([^">\r\n]+)[">]|\w)')
+_RUNTIME_IMPORT = re.compile(rb"^[ \t]*from \.+(?:_runtime\b| import .*\b_runtime\b)", re.MULTILINE)
 
 
 class Source:
@@ -44,10 +46,17 @@ class Source:
         return self._contents[path]
 
     def package_files(self) -> list[str]:
+        """With those of the op runtime, if the package imports it and has no copy, as a source archive does."""
         self.read(f"{self.package}/__init__.py")
         endings = "" if self.manifest.framework != "torch" else tuple(f".{ending}" for ending in self.manifest.pyext)
-        names = files_under(self.folder / self.package)
-        return [f"{self.package}/{name}" for name in names if name.endswith(endings) and name != "_ops.py"]
+        names = list(files_under(self.folder / self.package))
+        paths = [f"{self.package}/{name}" for name in names if name.endswith(endings) and name != "_ops.py"]
+        has_runtime = any(name.startswith((f"{RUNTIME}/", f"{RUNTIME}.py")) for name in names)
+        if not has_runtime and any(_RUNTIME_IMPORT.search(self.read(path)) for path in paths if path.endswith(".py")):
+            for name in files_under(SHARED_PYTHON / RUNTIME):
+                paths.append(f"{self.package}/{RUNTIME}/{name}")
+                self._contents.setdefault(paths[-1], (SHARED_PYTHON / RUNTIME / name).read_bytes())
+        return sorted(paths)
 
     def native_files(self, backend: str) -> list[str]:
         """The files that build.toml lists for a backend, and any others of the kernel that they include."""

@@ -1,17 +1,13 @@
 """The kernels that ship with hub-kernels, as the root build.toml lists them."""
 
 from functools import cache
-from pathlib import Path
 
 from ..archs import Arch, parse_arch
 from ..documents import Document, check_format, read_toml
 from ..versions import parse_release
+from .bundled import ROOT
 from .manifest import MANIFEST
 from .source import Source
-
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the workspace inside the package. In a checkout, it is the checkout.
-ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
 
 
 def members() -> list[str]:

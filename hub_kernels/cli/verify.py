@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from ..build import workspace
 from ..errors import KernelError
 from ..loader.importer import import_reference
 from ..loader.request import Request, make_request
-from ..loader.search import Search
+from ..loader.search import Search, package_of
 from ..machine import this_machine
 from ..metadata import verify_build
 from ..sources.folder import installed_builds
@@ -20,9 +19,6 @@ from .common import Device, Json, Revision, Trust, Version, folder_hint, print_r
 
 if TYPE_CHECKING:
     import torch
-
-# An error is the norm of the difference from a float64 run, over the norm of that run's result.
-_TOLERANCES = {"torch.bfloat16": 2e-2, "torch.float16": 3e-3, "torch.float32": 1e-4, "torch.float64": 1e-10}
 
 Report = dict[str, object]
 
@@ -35,7 +31,7 @@ def verify(
     trust_remote_code: Trust = False,
     as_json: Json = False,
 ) -> None:
-    """Check the digests of stored builds, and each native kernel against its reference on this hardware."""
+    """Check the digests of stored builds, and each native kernel against its reference, gradients included."""
     import torch
 
     machine = this_machine(device)
@@ -68,7 +64,7 @@ def _digests(requests: list[Request] | None) -> Iterator[Report]:
 def _against_reference(request: Request, device: "torch.device") -> Iterator[Report]:
     import torch
 
-    from ..ops._examples import EXAMPLE_CALLS
+    from ..verification import Example, compare
 
     search = Search(request)
     try:
@@ -77,7 +73,7 @@ def _against_reference(request: Request, device: "torch.device") -> Iterator[Rep
         yield {"check": f"{request.name} loads", "result": "failed", "detail": f"{error}{folder_hint(request)}"}
         return
     yield {"check": f"{request.name} loads", "result": "ok", "detail": f"{found.build.variant}, {found.origin}"}
-    examples = getattr(native, "example_calls", None) or EXAMPLE_CALLS.get(found.build.name)
+    examples = getattr(native, "example_calls", None) or _shipped_examples(found.build.name)
     plain = search.reference() if examples else None
     if not examples or not plain:
         lacking = "reference" if examples else "example_calls"
@@ -86,40 +82,15 @@ def _against_reference(request: Request, device: "torch.device") -> Iterator[Rep
     native.set_fallback_handler(_forbid_fallback)
     reference = import_reference(plain.build, plain.folder)
     torch.manual_seed(0)
-    for function, args, kwargs in examples(device):
-        first = next((f" {list(arg.shape)} {arg.dtype}" for arg in args if isinstance(arg, torch.Tensor)), "")
-        yield _checked(
-            f"{request.name}.{function}{first}", partial(_compare, native, reference, function, args, kwargs)
-        )
+    for example in (Example(*call) for call in examples(device)):
+        functions = getattr(native, example.op), getattr(reference, example.op)
+        yield _checked(f"{request.name}.{example}", partial(compare, example, *functions))
 
 
-def _compare(native: ModuleType, reference: ModuleType, function: str, args: Any, kwargs: Any) -> str:
-    import torch
-    from torch.utils._pytree import tree_leaves, tree_map_only
-
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(
-            torch.promote_types(tensor.dtype, torch.float64) if _inexact(tensor) else tensor.dtype, copy=True
-        )
-
-    wide_args, wide_kwargs = tree_map_only(torch.Tensor, widen, (args, kwargs))
-    results = [getattr(native, function)(*args, **kwargs), getattr(reference, function)(*wide_args, **wide_kwargs)]
-    got, expected = ([leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)] for result in results)
-    if not got or [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
-        raise KernelError(f"expected results of shapes {[list(one.shape) for one in expected]}, and at least one")
-    errors = []
-    for ours, truth in zip(got, expected, strict=True):
-        difference = (widen(ours) - truth).abs().double().norm() if _inexact(ours) else (ours != truth).double().norm()
-        size = (truth.abs() if _inexact(truth) else truth).double().norm()
-        errors.append(float(difference / size.clamp_min(1e-300)))
-        tolerance = _TOLERANCES.get(str(ours.real.dtype), 0.0)
-        if not errors[-1] <= tolerance:
-            raise KernelError(f"expected a relative error of at most {tolerance:g}, got {errors[-1]:.2g}")
-    return f"relative error {max(errors):.2g}"
-
-
-def _inexact(tensor: "torch.Tensor") -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _shipped_examples(name: str) -> "Callable[[torch.device], Iterator[Any]] | None":
+    """For a build of a shipped kernel that has none of its own."""
+    source = workspace.member(name)
+    return import_reference(*package_of(source)[:2]).example_calls if source else None
 
 
 def _forbid_fallback(op: str, reason: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from ..build.bundled import SHARED_PYTHON
 from ..build.source import ops_module_text
 from ..bytecode import Compiled, read_bytecode
 from ..errors import KernelError
@@ -48,7 +49,7 @@ def import_reference(build: Build, package: Path) -> ModuleType:
             return module
         ops = sys.modules[f"{name}._ops"] = ModuleType(f"{name}._ops")
         exec(ops_module_text(namespace, None), ops.__dict__)
-        return _import_package(name, [package], {})
+        return _import_package(name, [package, SHARED_PYTHON], {})  # A source folder gets the op runtime here.
 
 
 def _imported(name: str) -> ModuleType | None:

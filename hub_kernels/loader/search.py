@@ -95,7 +95,7 @@ class Search:
             stored = None if self._acquirer.has_source() else stored_package(self.request)
             if not stored and fetch and not settings.disabled():
                 self._acquirer.open_unopened()
-            found = stored or _package_of(self._acquirer.source("universal", fetch=fetch)[0])
+            found = stored or package_of(self._acquirer.source("universal", fetch=fetch)[0])
             if runs_without_library(found.folder):
                 return found
             refusal = "the kernel has none"
@@ -166,7 +166,7 @@ class Search:
         return Resolution(module, found, self.trail)
 
 
-def _package_of(source: Source) -> Found:
+def package_of(source: Source) -> Found:
     build = Build(source.name, source.version, UNIVERSAL, source_hash=source.hash("universal"))
     return Found(build, source.folder / source.package, "reference")
 

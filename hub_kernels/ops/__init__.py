@@ -1,6 +1,9 @@
-"""The ops. Each picks its kernel by its tensors' device, and loads it at the first call."""
+"""The ops. Each picks its kernel by its tensors' device, and loads it at the first call.
 
-from .labels import gemm, linear_bce, linear_bce_step
+Each module here is named after a kernel, and `make ops` writes it from the definitions of the names below.
+"""
+
+from .gemm import gemm, linear_bce, linear_bce_step
 from .moe import ClampedGate, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
 from .rowwise import layer_norm, matmul, relu, softmax

@@ -1,18 +1,17 @@
-"""The ops of the `moe` kernel. Each call goes to the build for its tensors' device."""
+"""The ops of the `moe` kernel. `make ops` writes this file from that kernel's package."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ._dispatch import kernel_of
+from ._dispatch import forwarded
 
 
 class ClampedGate(NamedTuple):
     """`swish(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`, with `swish(x) = x * sigmoid(alpha * x)`.
 
     With `clamp_output`, the first factor is `min(swish(gate), limit)` instead.
-    The kernel's package has a twin; this one can be made before any kernel is loaded.
     """
 
     limit: float
@@ -21,6 +20,7 @@ class ClampedGate(NamedTuple):
     clamp_output: bool = False
 
 
+@forwarded("moe")
 def moe_experts(
     hidden: Tensor,
     up_proj: Tensor,
@@ -52,22 +52,8 @@ def moe_experts(
     Returns:
         [T, H], in the dtype of `hidden`, or autocast's.
     """
-    out: Tensor = kernel_of("moe", "hidden", hidden).moe_experts(
-        hidden,
-        up_proj,
-        down_proj,
-        top_k_index,
-        top_k_weights,
-        activation=activation,
-        gated=gated,
-        interleaved=interleaved,
-        up_bias=up_bias,
-        down_bias=down_bias,
-    )
-    return out
 
 
+@forwarded("moe")
 def transpose_experts(weight: Tensor) -> Tensor:
     """A new contiguous tensor with the last two axes swapped, bit for bit: [E, in, out] -> [E, out, in]."""
-    out: Tensor = kernel_of("moe", "weight", weight).transpose_experts(weight)
-    return out

@@ -1,10 +1,11 @@
-"""The ops of the `mra` kernel. Each call goes to the build for its tensors' device."""
+"""The ops of the `mra` kernel. `make ops` writes this file from that kernel's package."""
 
 from torch import Tensor
 
-from ._dispatch import kernel_of
+from ._dispatch import forwarded
 
 
+@forwarded("mra")
 def mra_attention(
     q: Tensor,
     k: Tensor,
@@ -22,7 +23,8 @@ def mra_attention(
 
     Args:
         q, k, v: [B, heads, L, D], with L up to 262,144. The native kernels take D up to 128.
-        mask: [B, L] in any dtype, nonzero for a token. Padding is never read; its results and gradients are zero.
+        mask: [B, L] in any dtype, nonzero for a token; or additive, with 0 for a token and -100 or less for padding.
+            Padding is never read; its results and gradients are zero.
         num_blocks: how many blocks each head computes exactly. More than there are means all.
         approx_mode: "full" counts the other blocks by their means, and "sparse" leaves them out.
         first_n_blocks: prefer the first so many rows and columns of blocks.
@@ -33,21 +35,9 @@ def mra_attention(
     Returns:
         [B, heads, L, D], stored as [B, L, heads, D], in the dtype of `q`, or autocast's.
     """
-    out: Tensor = kernel_of("mra", "q", q).mra_attention(
-        q,
-        k,
-        v,
-        mask,
-        num_blocks=num_blocks,
-        approx_mode=approx_mode,
-        first_n_blocks=first_n_blocks,
-        diagonal_n_blocks=diagonal_n_blocks,
-        scale=scale,
-        selection=selection,
-    )
-    return out
 
 
+@forwarded("mra")
 def mra_select_blocks(
     q: Tensor,
     k: Tensor,
@@ -63,13 +53,3 @@ def mra_select_blocks(
     Scores are compared in fp32. Of equal ones the lower query block wins, and then the lower key block.
     A block without tokens is never chosen.
     """
-    selection: Tensor = kernel_of("mra", "q", q).mra_select_blocks(
-        q,
-        k,
-        mask,
-        num_blocks=num_blocks,
-        first_n_blocks=first_n_blocks,
-        diagonal_n_blocks=diagonal_n_blocks,
-        scale=scale,
-    )
-    return selection

@@ -1,4 +1,4 @@
-"""The ops of the `ssm` kernel. Each call goes to the build for its tensors' device."""
+"""The ops of the `ssm` kernel. `make ops` writes this file from that kernel's package."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._dispatch import kernel_of
+from ._dispatch import forwarded
 
 
 class MimoState(NamedTuple):
     """What one call of `mimo_scan` or `mimo_step` hands to the next, in float32.
 
     In an argument, `phase` may be None without `omega`, and `k_prev` and `x_prev` without `trap`.
-    The kernel's package has a twin; this one can be made before any kernel is loaded.
     """
 
     phase: Tensor  # [B, H, K]
@@ -22,24 +21,64 @@ class MimoState(NamedTuple):
     x_prev: Tensor  # [B, H, P]
 
 
-def mimo_state(
-    batch: int,
-    heads: int,
-    width: int,
-    states: int,
+@forwarded("ssm")
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
     *,
-    rank: int = 1,
-    angles: int = 0,
-    device: torch.device | str | None = None,
-) -> MimoState:
-    """The state before a sequence: all zeros."""
+    activation: str | None = None,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """A depthwise convolution in which each token sees itself and the W - 1 before it.
 
-    def zeros(*sizes: int) -> Tensor:
-        return torch.zeros(batch, *sizes, dtype=torch.float32, device=device)
+    Args:
+        x: [B, C, T]. It is copied first unless its channels are adjacent in memory, as in a projection's output.
+        weight, bias: [C, W] and [C], each in any floating-point dtype. The native kernels take W up to 4.
+        activation: None, or "silu", also called "swish".
+        state: [B, C, W - 1 or more], the inputs before x, the oldest first. It is updated in place. By default zero.
+        cu_seqlens: the boundaries of packed sequences, as for `mimo_scan`.
 
-    return MimoState(zeros(heads, angles), zeros(heads, width, states), zeros(rank, heads, states), zeros(heads, width))
+    Returns:
+        y [B, C, T] with adjacent channels, in the dtype of x, or autocast's.
+    """
 
 
+@forwarded("ssm")
+def diagonal_scan(a: Tensor, drive: Tensor, *, state: Tensor | None = None, reverse: bool = False) -> Tensor:
+    """Every state of s[t] = a * s[t - 1] + drive[t], real or complex.
+
+    Args:
+        a: [N], or [B, 1, N] for a value of its own in each sequence.
+        drive: [B, T, N].
+        state: [B, N], the state before the first step. By default zero.
+        reverse: run from the last step to the first, so that s[t] = a * s[t + 1] + drive[t].
+
+    Returns:
+        [B, T, N]: complex if any operand is, and in single precision at least, also under autocast.
+    """
+
+
+@forwarded("ssm")
+def lti_scan(
+    u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, *, state: Tensor | None = None, return_state: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """A time-invariant system for each head: s[t] = a * s[t - 1] + b @ u[t] and y[t] = s[t] @ c + u[t] @ d.
+
+    Args:
+        u: [T, heads, B, L]. The native kernels take L up to 64.
+        a: [heads, N], used in fp32. The native kernels take N up to 1024.
+        b, c, d: [heads, N, L] twice and [heads, L, L], each in any floating-point dtype.
+        state: [heads, B, N], the state before the first step. By default zero.
+        return_state: also return the state after the last step, in fp32.
+
+    Returns:
+        y of the shape of `u`, in its dtype, or autocast's.
+    """
+
+
+@forwarded("ssm")
 def mimo_scan(
     x: Tensor,
     b: Tensor,
@@ -87,30 +126,27 @@ def mimo_scan(
     Returns:
         y [B, T, H, P] in the dtype of x, or autocast's; with `return_state`, y and a `MimoState`.
     """
-    result = kernel_of("ssm", "x", x).mimo_scan(
-        x,
-        b,
-        c,
-        dt,
-        log_decay,
-        trap=trap,
-        omega=omega,
-        z=z,
-        b_bias=b_bias,
-        c_bias=c_bias,
-        w_x=w_x,
-        w_z=w_z,
-        w_o=w_o,
-        skip=skip,
-        norm_w=norm_w,
-        pairing=pairing,
-        state=state,
-        cu_seqlens=cu_seqlens,
-        return_state=return_state,
-    )
-    return (result[0], MimoState(*result[1])) if return_state else result
 
 
+def mimo_state(
+    batch: int,
+    heads: int,
+    width: int,
+    states: int,
+    *,
+    rank: int = 1,
+    angles: int = 0,
+    device: torch.device | str | None = None,
+) -> MimoState:
+    """The state before a sequence: zeros in float32."""
+
+    def zeros(*sizes: int) -> Tensor:
+        return torch.zeros(batch, *sizes, dtype=torch.float32, device=device)
+
+    return MimoState(zeros(heads, angles), zeros(heads, width, states), zeros(rank, heads, states), zeros(heads, width))
+
+
+@forwarded("ssm")
 def mimo_step(
     x: Tensor,
     b: Tensor,
@@ -135,87 +171,3 @@ def mimo_step(
 
     Updates `state` in place, and returns y [B, H, P] in the dtype of x, or autocast's. It has no gradient.
     """
-    y: Tensor = kernel_of("ssm", "x", x).mimo_step(
-        x,
-        b,
-        c,
-        dt,
-        log_decay,
-        state,
-        trap=trap,
-        omega=omega,
-        z=z,
-        b_bias=b_bias,
-        c_bias=c_bias,
-        w_x=w_x,
-        w_z=w_z,
-        w_o=w_o,
-        skip=skip,
-        norm_w=norm_w,
-        pairing=pairing,
-    )
-    return y
-
-
-def lti_scan(
-    u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, *, state: Tensor | None = None, return_state: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
-    """A time-invariant system for each head: s[t] = a * s[t - 1] + b @ u[t] and y[t] = s[t] @ c + u[t] @ d.
-
-    Args:
-        u: [T, heads, B, L]. The native kernels take L up to 64.
-        a: [heads, N], used in fp32. The native kernels take N up to 1024.
-        b, c, d: [heads, N, L] twice and [heads, L, L], each in any floating-point dtype.
-        state: [heads, B, N], the state before the first step. By default zero.
-        return_state: also return the state after the last step, in fp32.
-
-    Returns:
-        y of the shape of `u`, in its dtype, or autocast's.
-    """
-    out: Tensor | tuple[Tensor, Tensor] = kernel_of("ssm", "u", u).lti_scan(
-        u, a, b, c, d, state=state, return_state=return_state
-    )
-    return out
-
-
-def diagonal_scan(a: Tensor, drive: Tensor, *, state: Tensor | None = None, reverse: bool = False) -> Tensor:
-    """Every state of s[t] = a * s[t - 1] + drive[t], real or complex.
-
-    Args:
-        a: [N], or [B, 1, N] for a value of its own in each sequence.
-        drive: [B, T, N].
-        state: [B, N], the state before the first step. By default zero.
-        reverse: run from the last step to the first, so that s[t] = a * s[t + 1] + drive[t].
-
-    Returns:
-        [B, T, N]: complex if any operand is, and in single precision at least, also under autocast.
-    """
-    states: Tensor = kernel_of("ssm", "drive", drive).diagonal_scan(a, drive, state=state, reverse=reverse)
-    return states
-
-
-def causal_conv1d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-    state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-) -> Tensor:
-    """A depthwise convolution in which each token sees itself and the W - 1 before it.
-
-    Args:
-        x: [B, C, T]. It is copied first unless its channels are adjacent in memory, as in a projection's output.
-        weight, bias: [C, W] and [C], each in any floating-point dtype. The native kernels take W up to 4.
-        activation: None, or "silu", also called "swish".
-        state: [B, C, W - 1 or more], the inputs before x, the oldest first. It is updated in place. By default zero.
-        cu_seqlens: the boundaries of packed sequences, as for `mimo_scan`.
-
-    Returns:
-        y [B, C, T] with adjacent channels, in the dtype of x, or autocast's.
-    """
-    y: Tensor = kernel_of("ssm", "x", x).causal_conv1d(
-        x, weight, bias, activation=activation, state=state, cu_seqlens=cu_seqlens
-    )
-    return y

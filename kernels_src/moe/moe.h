@@ -102,6 +102,11 @@ void down(Context& context, const Matrix& act, const Weights& weights, const Rou
 void experts(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
              const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out);
 
+// The same, always by way of route, up and down, which fill routing, act and pre.
+void experts_with_pre(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
+                      const Choices& choices, const Scores& scores, const Gate& gate, const Routing& routing,
+                      const Matrix& act, const Matrix& pre, const Matrix& out);
+
 // The backward of down and of the gate. weights is the down-projection's transpose, without its bias. For each row,
 // with g = weights[expert] @ grad_out[token] and act = gate(pre[row]):
 //   grad_scores[slot] = dot(g, act), and 0 for a skipped slot

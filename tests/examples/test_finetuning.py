@@ -63,7 +63,7 @@ def test_it_learns_on_the_native_kernel_and_loads_again(finetune, example, devic
     name, folder = example[0], tmp_path / "out"
     monkeypatch.setattr(_dispatch, "_kernels", {})
     trainer = finetune(*example, "--max-steps", 48 if name == "xmc" else 16, "--logging-steps", 8, device=device)
-    assert device == _dispatch._kernels[KERNELS[name], trainer.model.device].native.DEVICE_TYPE
+    assert device == _dispatch._kernels[KERNELS[name], trainer.model.device]._runtime.DEVICE_TYPE
     assert losses(trainer)[-1] < losses(trainer)[0] - 0.1
 
     if isinstance(trainer.model, peft.PeftModel):

@@ -5,13 +5,13 @@ import torch
 
 from hub_kernels import ops
 
-from ..harness import assert_same_bits
+from ..harness import assert_same_bits, force_reference
 from .cases import check, check_step, exact_classifier, integers, random_classifier
 
 
 @pytest.fixture
 def plain(kernel, fallbacks, monkeypatch):
-    monkeypatch.setattr(kernel.native, "DEVICE_TYPE", None)
+    force_reference(kernel, monkeypatch)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
@@ -28,7 +28,7 @@ def test_step(device, dtype, plain):
 def test_step_rounds_like_the_kernel(device, half, kernel, fallbacks, monkeypatch):
     classifier, options = exact_classifier(device, half), {"lr": 0.3, "weight_decay": 0.125, "seed": -5}
     native = classifier.step(**options)
-    monkeypatch.setattr(kernel.native, "DEVICE_TYPE", None)
+    force_reference(kernel, monkeypatch)
     results = classifier.step(chunk_size=100, **options)
     assert_same_bits({name: results[name] for name in ("weight", "bias")}, native)
 
@@ -52,7 +52,7 @@ def test_float64_falls_back_and_says_so(device, fallbacks):
 
     assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
     assert {reason.split(":")[0] for reason in fallbacks} == {"linear_bce", "gemm"}
-    assert "don't take torch.float64" in fallbacks[0]
+    assert "got torch.float64" in fallbacks[0]
 
 
 @pytest.mark.parametrize("sizes", [{"rows": 0}, {"width": 0}], ids=str)

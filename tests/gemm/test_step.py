@@ -197,3 +197,14 @@ def test_a_loss_from_before_the_step_cannot_be_differentiated_after_it(device):
     assert not any(result.requires_grad for result in ops.linear_bce_step(*classifier.arguments, lr=0.1))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.gpu
+def test_each_replay_draws_a_new_seed(device):
+    classifier = random_classifier(device, torch.bfloat16)
+    graph, outputs = captured(lambda: classifier.step(lr=0.01))
+    graph.replay()
+    first = outputs["weight"].clone()
+    graph.replay()
+    assert not torch.equal(outputs["weight"], first)
+    classifier.assert_right_step(outputs, lr=0.01)

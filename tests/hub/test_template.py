@@ -4,14 +4,17 @@ import os
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
+import zipfile
 
 import pytest
 import torch
 
 from hub_kernels import KernelError, get_kernel
 from hub_kernels.archives import unpack_wheel
-from hub_kernels.cli.verify import _compare
+from hub_kernels.build.bundled import SHARED_PYTHON
+from hub_kernels.build.source import Source, read_unpacked_source
+from hub_kernels.build.wheel import write_source_archive
+from hub_kernels.verification import Example, compare
 
 from ..pages import DOCS, run_commands, snippets
 from .fixtures import cli, cli_json, replace_in, run_python, write
@@ -53,7 +56,7 @@ def test_the_documented_way_from_new_to_a_user(kernel, hub, monkeypatch):
     (script,) = snippets(DOCS / "authoring.md", "sh")
     *_, built, published = run_commands(script, monkeypatch, python=python)
     assert built.count(".whl") == published.count(".whl") == 4 and "note:" not in published
-    scale = get_kernel("ORG/fast-scale", version=1, trust_remote_code=True).ops.scale
+    scale = get_kernel("ORG/fast-scale", version=1, trust_remote_code=True).scale
     assert scale(torch.ones(1), 3.0).item() == 3.0
 
 
@@ -70,7 +73,7 @@ def test_a_launch_error_is_a_python_exception(kernel, tmp_path):
         from hub_kernels.metadata import verify_build
         folder = pathlib.Path(sys.argv[1])
         try:
-            import_build(verify_build(folder), folder).scale(torch.ones(3), 2.0)
+            import_build(verify_build(folder), folder).scale_into(torch.ones(3), 2.0, torch.ones(3))
         except RuntimeError as error:
             print(error)
     """
@@ -96,11 +99,36 @@ def test_verify_passes_a_right_kernel_and_fails_a_wrong_one(kernel, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.complex64])
 def test_verify_compares_results_of_any_dtype(dtype):
-    right, wrong = SimpleNamespace(op=torch.clone), SimpleNamespace(op=torch.zeros_like)
-    arguments = (torch.ones(3, dtype=dtype),)
-    assert _compare(right, right, "op", arguments, {}) == "relative error 0"
+    example = Example("op", (torch.ones(3, dtype=dtype),), {})
+    assert compare(example, torch.clone, torch.clone).startswith("relative error 0")
     with pytest.raises(KernelError, match=r"got 1$"):
-        _compare(wrong, right, "op", arguments, {})
+        compare(example, torch.zeros_like, torch.clone)
+
+
+def test_verify_fails_a_wrong_backward(kernel, tmp_path):
+    wrong = shutil.copytree(kernel, tmp_path / kernel.name)
+    replace_in(wrong / "torch-ext/fast_scale/__init__.py", "(grad, ctx.factor)", "(grad, 2 * ctx.factor)")
+    last = cli_json("verify", wrong, status=1)[-1]
+    assert last["result"] == "failed" and last["detail"].startswith("gradient 1: ") and last["detail"].endswith("got 1")
+
+
+def test_verify_fails_a_lost_gradient_and_a_wrong_write():
+    example = Example("op", (torch.randn(3),), {})
+    with pytest.raises(KernelError, match="expected a gradient"):
+        compare(example, lambda x: 2 * x.detach(), lambda x: 2 * x)
+    with pytest.raises(KernelError, match="argument after the call"):
+        compare(example, lambda x: x.mul_(3) * 0, lambda x: x.mul_(2) * 0)
+
+
+def test_a_source_archive_keeps_the_runtime_that_it_was_made_with(kernel, tmp_path, monkeypatch):
+    original = Source(kernel)
+    with zipfile.ZipFile(write_source_archive(original, tmp_path)) as archive:
+        archive.extractall(tmp_path / "unpacked")
+    later = shutil.copytree(SHARED_PYTHON, tmp_path / "later")
+    write(later / "_runtime/more.py", "")
+    expected = original.hash("cpu")
+    monkeypatch.setattr("hub_kernels.build.source.SHARED_PYTHON", later)
+    assert read_unpacked_source(tmp_path / "unpacked").hash("cpu") == expected != Source(kernel).hash("cpu")
 
 
 def test_verify_finds_a_damaged_entry(tiny, cache):
@@ -157,7 +185,7 @@ def test_both_loaders_load_our_repo_in_one_process(kernel, hub, order):
         loaders = {{"ours": hub_kernels.get_kernel, "theirs": kernels.get_kernel}}
         for name in sys.argv[1].split():
             kernel = loaders[name]("{REPO}", version=1, trust_remote_code=True)
-            print(kernel.ops.scale(torch.ones(1), 3.0).item(), end=" ")
+            print(kernel.scale(torch.ones(1), 3.0).item(), end=" ")
     """
     assert run_python(code, order) == "3.0 3.0"
 
@@ -170,7 +198,7 @@ def test_a_cached_download_is_verified_and_switched_off_with_no_request(kernel, 
     assert [report["result"] for report in cli_json("verify", REPO, "--trust-remote-code")] == ["ok"] * 3
     monkeypatch.setenv("HUB_KERNELS_DISABLE", "1")
     plain = get_kernel(REPO, trust_remote_code=True)
-    assert plain.scale(torch.ones(1), 3.0).item() == 3.0 and not hasattr(plain.ops, "scale")
+    assert plain.scale(torch.ones(1), 3.0).item() == 3.0 and plain._runtime.DEVICE_TYPE is None
     with pytest.raises(KernelError, match="no source of it"):
         get_kernel(REPO)  # Its Python is remote code too.
     assert not hub.requests

@@ -83,10 +83,14 @@ def test_what_cannot_be_honoured_is_refused(device, case):
             fused(tiny_mra(head).to(device))(batch([40], device)["input_ids"], **arguments)
 
 
-@pytest.mark.parametrize("mask", [HALVES * -10000, HALVES + 1], ids=["additive", "numbered"])
-def test_other_integers_are_refused(mask):
-    with pytest.raises(ValueError, match="integer attention_mask of 1 for a token"):
-        fused(tiny_mra())(batch([40])["input_ids"], mask)
+def test_an_additive_mask_may_hold_integers(device):
+    model, ids, hidden = fused(tiny_mra().to(device)), batch([40], device)["input_ids"], HALVES.to(device)
+    assert torch.equal(model(ids, hidden * -10000)[0], model(ids, 1 - hidden)[0])
+
+
+def test_other_integers_are_refused(device):
+    with pytest.raises(ValueError, match="attention_mask of 1 and 0"):
+        fused(tiny_mra().to(device))(batch([40], device)["input_ids"], HALVES.to(device) + 1)
 
 
 def packed(rows, device):

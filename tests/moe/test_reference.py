@@ -27,7 +27,8 @@ CASES = {
 @pytest.fixture(params=[False, True], ids=["groups", "blocks"])
 def reference(request, monkeypatch):
     module = hub_kernels.get_kernel("moe", device="cpu").reference
-    monkeypatch.setattr(module, "_needs_static_shapes", lambda tensor: request.param)
+    if request.param:
+        monkeypatch.setattr(module, "read_values", lambda tensor: None)
     return module.moe_experts
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..harness import among_nans
+from ..harness import among_nans, change_limit
 from .layers import check, random_layer
 
 layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
@@ -53,7 +53,7 @@ def test_odd_widths(device, dtype, hidden, inner, rows, transposed):
 @pytest.mark.parametrize("options", [{}, {"interleaved": True}, {"gated": False}], ids=str)
 @pytest.mark.parametrize("own_gate", [False, True])
 def test_padding_is_invisible(device, dtype, kernel, monkeypatch, options, own_gate):
-    monkeypatch.setattr(kernel.native, "WIDTH_STEP", 8)  # as on CUDA
+    change_limit(kernel, monkeypatch, kernel.native, "WIDTH_STEP", 8)  # as on CUDA
     activation = (lambda pre: pre[:, -21:] + pre[:, :1]) if own_gate else "gelu"
     check(random_layer(device, dtype, hidden=36, inner=21, bias=True, activation=activation, **options))
 

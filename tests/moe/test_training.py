@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 from hub_kernels import ops
 
@@ -116,15 +116,26 @@ def test_autocast(device):
     assert_all_close(results, expected, torch.bfloat16)
 
 
-def test_checkpointing(device, dtype):
-    layer = random_layer(device, dtype, bias=True)
-    checkpointed = layer.results(lambda **arguments: checkpoint(ops.moe_experts, use_reentrant=False, **arguments))
-    assert_same_bits(checkpointed, layer.results())
-
-
-def test_second_derivative_is_refused(device):
+def test_ids_are_not_saved(device):
+    """So they may come from a rollout under inference mode, or be overwritten before the backward pass."""
     layer = random_layer(device, torch.bfloat16)
-    hidden = layer.tensors["hidden"].requires_grad_()
-    (grad,) = torch.autograd.grad(layer().square().sum(), hidden, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        grad.sum().backward()
+    expected = layer.results()
+    with torch.inference_mode():
+        layer.ids = layer.ids.clone()
+    assert_same_bits(layer.results(), expected)
+
+
+def test_the_pre_activation_is_freed_before_the_larger_weight_gradient(device):
+    layer, watched, alive = random_layer(device, torch.bfloat16), [], []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket.__name__ == "down_backward":
+                watched.append(StorageWeakRef(args[2].untyped_storage()))
+            if op.overloadpacket.__name__ == "weight_grad":
+                alive.append(not watched[0].expired())
+            return op(*args, **(kwargs or {}))
+
+    with Watcher():
+        layer.results()
+    assert alive == [True, False]

@@ -31,6 +31,11 @@ def test_additive_masks(device, dtype, hiding):
         assert_same_with(case, torch.where(case.mask, 0.0, hiding).to(dtype))
 
 
+def test_an_additive_mask_of_integers(device):
+    case = random_case(device, torch.float32, padding="scattered")
+    assert_same_with(case, torch.where(case.mask, 0, -10000))
+
+
 def test_zeros_are_padding_beside_ones_and_in_integers(device):
     case = random_case(device, torch.float32, padding=torch.arange(150) < torch.tensor([[150], [0]]))
     assert_same_with(case, case.mask.float())
@@ -40,7 +45,7 @@ def test_zeros_are_padding_beside_ones_and_in_integers(device):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("values", "message"),
-    [([1, -1e9], "no bias"), ([-0.5, -math.inf], "no bias"), ([0, math.nan], "NaN"), ([0, -10000], "float dtype")],
+    [([1, -1e9], "no bias"), ([-0.5, -math.inf], "no bias"), ([0, math.nan], "NaN"), ([1, -10000], "both kinds")],
 )
 def test_other_masks_are_refused(device, values, message):
     case = dataclasses.replace(random_case(device, torch.float32), mask=torch.tensor(values).repeat(2, 75))

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from hub_kernels import ops
 
+from ..harness import force_reference
 from .cases import MODES, TOLERANCE, assert_close, assert_matches, check, random_case
 from .test_attention import assert_exact_attention, far_below_the_peak
 from .test_not_finite import SETTINGS, assert_damage_shows, assert_only_doubtful_rows_are_lost
@@ -15,7 +16,7 @@ from .test_selection import assert_ties_go_first
 
 @pytest.fixture
 def reference_only(kernel, fallbacks, monkeypatch):
-    monkeypatch.setattr(kernel.native, "DEVICE_TYPE", None)
+    force_reference(kernel, monkeypatch)
 
 
 @pytest.mark.parametrize("mode", MODES)

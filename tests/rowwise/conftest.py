@@ -8,7 +8,7 @@ import hub_kernels
 from ..harness import fallbacks, native_device, one_thread, parametrize_devices  # noqa: F401 (two are fixtures)
 
 DTYPES = dict.fromkeys(("cpu", "cuda"), (torch.float32, torch.bfloat16, torch.float16))
-REFERENCES = [f"reference.{op}{part}" for op in ("layer_norm", "softmax", "relu") for part in ("", "_backward")]
+REFERENCES = [f"reference.{op}" for op in ("layer_norm", "softmax", "relu", "softmax_backward", "relu_backward")]
 
 
 def pytest_generate_tests(metafunc):

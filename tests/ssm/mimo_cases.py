@@ -7,11 +7,8 @@ import math
 import torch
 
 from hub_kernels import ops
-from hub_kernels.loader.importer import import_reference
-from hub_kernels.loader.request import make_request
-from hub_kernels.loader.search import Search
-from hub_kernels.machine import this_machine
 
+from ..harness import reference_package
 from . import mimo_oracle
 
 OPTIONAL = ("trap", "omega", "z", "b_bias", "c_bias", "w_x", "w_z", "w_o", "skip", "norm_w")
@@ -29,8 +26,7 @@ RESULT_STEPS, GRADIENT_STEPS = 2, 4
 @functools.cache
 def reference():
     """The kernel's package without its library."""
-    found = Search(make_request("ssm", this_machine("cpu"))).reference()
-    return import_reference(found.build, found.folder)
+    return reference_package("ssm")
 
 
 @dataclasses.dataclass

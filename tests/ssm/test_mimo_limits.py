@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from .mimo_cases import assert_matches, check, decode, random_case, without
+from ..harness import change_limit
+from .mimo_cases import assert_matches, check, decode, native_calls, random_case, without
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def cuda_limits(device, kernel, monkeypatch):
         assert terms.omega is None or terms.omega.shape[-1] in range(8, terms.b.shape[-1] // 2 + 1, 8)
         return scan(terms, *options)
 
-    monkeypatch.setattr(kernel.mimo_fitting, "LIMITS", limits)
+    change_limit(kernel, monkeypatch, kernel.mimo_fitting, "LIMITS", limits)
     monkeypatch.setattr(kernel.mimo_autograd, "scan", strict_scan)
 
 
@@ -81,3 +82,9 @@ def test_step_fallbacks(device, fallbacks):
     for reason, case in cases.items():
         assert_matches(case, decode(case), case.expected())
         assert reason in fallbacks.pop()
+
+
+@pytest.mark.parametrize("rank", range(1, 9))
+def test_the_fake_has_as_many_checkpoints_as_the_op(device, kernel, rank):
+    op, arguments = native_calls(kernel, random_case(device, length=2048, rank=rank, carried=True))[2]
+    assert op(*arguments)[2].numel() == 2048 // kernel.mimo_native.checkpoint_interval(rank) * 2 * 4 * 16 * 32

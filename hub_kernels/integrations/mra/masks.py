@@ -40,23 +40,15 @@ def visible(mask: Tensor) -> Tensor:
     """A mask of ones and zeros, or an additive one, as a bool."""
     if mask.dtype == torch.bool:
         return mask
-    if not mask.is_floating_point():
-        if mask.is_cpu:  # on a GPU this check would slow down the usual call
-            _require(
-                (mask == 0) | (mask == 1),
-                "expected an integer attention_mask of 1 for a token and 0 for padding, got other values; "
-                "give an additive mask a float dtype, and mark packed sequences by position_ids",
-            )
-        return mask.bool()
-    zero = mask == 0
-    # Zeros alone are an additive mask without padding. Read the other way, the whole batch would have no token.
-    additive = (zero | (mask <= _HIDING)).all()
+    zero, hidden = mask == 0, (mask <= _HIDING if mask.dtype.is_signed else torch.zeros_like(mask, dtype=torch.bool))
+    additive = (zero | hidden).all()
     _require(
         additive | (zero | (mask == 1)).all(),
         "expected an attention_mask of 1 and 0, or an additive one of 0 and -100 or less, got other values; "
-        "MRA adds no bias to its logits, so mark only tokens and padding",
+        "MRA adds no bias to its logits, so mark only tokens and padding, and packed sequences by position_ids",
     )
-    return zero == additive
+    # Float zeros alone are an additive mask without padding, and integer zeros a tokenizer's mask without tokens.
+    return zero == (additive if mask.is_floating_point() else hidden.any())
 
 
 def marked_positions(marks: Mapping[str, Any], mask: Tensor | None, positions: Tensor | None, inputs: Tensor) -> Any:

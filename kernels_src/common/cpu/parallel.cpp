@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 
 #include "common/check.h"
 
@@ -20,18 +21,28 @@ int threads_for(int64_t elements) {
 void run_tasks(int64_t tasks, int threads, void (*run)(const void*, int64_t, int), const void* closure) {
   const int64_t started = std::clamp<int64_t>(tasks, 1, threads);
   std::atomic<int64_t> next{started};
+  // The stable ABI would drop an exception's type and message, so the first is carried past it.
+  std::exception_ptr failure;
+  std::atomic_flag failed;
   auto work = [&](int thread) {
-    for (int64_t task = thread; task < tasks; task = next.fetch_add(1, std::memory_order_relaxed)) {
-      run(closure, task, thread);
+    try {
+      for (int64_t task = thread; task < tasks; task = next.fetch_add(1, std::memory_order_relaxed)) {
+        run(closure, task, thread);
+      }
+    } catch (...) {
+      if (!failed.test_and_set()) failure = std::current_exception();
     }
   };
-  if (started == 1) return work(0);
   // One of torch's threads may get several of ours, as it does within another parallel region.
   const auto enter = [](int64_t first, int64_t last, void* shared) {
     for (int64_t thread = first; thread < last; ++thread) (*static_cast<decltype(work)*>(shared))(thread);
   };
-  HK_CHECK(torch_parallel_for(0, started, 1, enter, &work) == AOTI_TORCH_SUCCESS,
-           "a CPU kernel's thread failed, probably for lack of memory; use a smaller batch or fewer threads");
+  if (started == 1) {
+    work(0);
+  } else {
+    HK_CHECK(torch_parallel_for(0, started, 1, enter, &work) == AOTI_TORCH_SUCCESS, "torch's thread pool failed");
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace hk::cpu

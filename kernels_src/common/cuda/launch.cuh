@@ -6,6 +6,9 @@
 #include <cuda_runtime.h>
 
 #include <climits>
+#include <map>
+#include <mutex>
+#include <utility>
 
 #include "common/check.h"
 #include "common/context.h"
@@ -16,6 +19,16 @@ inline void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call doesn't see this error again
   fail("CUDA error while ", action, ": ", cudaGetErrorString(status));
+}
+
+// For what the driver says of a device or a kernel, which doesn't change. Each call site has its own answers.
+template <class Key, class Ask>
+auto ask_once(const Key& key, Ask ask) {
+  static std::mutex mutex;
+  static std::map<Key, decltype(ask())> answers;
+  const std::lock_guard lock(mutex);
+  const auto known = answers.find(key);
+  return known != answers.end() ? known->second : answers.emplace(key, ask()).first->second;
 }
 
 struct Grid {
@@ -37,13 +50,24 @@ class Launcher {
 #endif
   }
 
+  // Lets the kernel have this much dynamic shared memory. Its limit only rises, since other threads may rely on it.
+  void reserve_shared_memory(const void* kernel, int bytes) const {
+    static std::mutex mutex;
+    static std::map<std::pair<const void*, int>, int> limits;
+    const std::lock_guard lock(mutex);
+    int& limit = limits[{kernel, context.device}];
+    if (bytes <= limit) return;
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+               "reserving shared memory");
+    limit = bytes;
+  }
+
   // Every kernel must call follow_previous_kernel() before it touches global memory.
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) const {
     HK_CHECK(grid.blocks <= INT_MAX, "expected at most 2^31 - 1 thread blocks, got ", grid.blocks, "; split the input");
     if (grid.shared_bytes > kDefaultSharedBytes) {
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-                 "reserving shared memory");
+      reserve_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
     }
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -78,9 +102,11 @@ class Launcher {
   static constexpr int kDefaultSharedBytes = 47 * 1024;  // leaves room for a kernel's static arrays
 
   int attribute(cudaDeviceAttr which) const {
-    int value;
-    check_cuda(cudaDeviceGetAttribute(&value, which, context.device), "querying the device");
-    return value;
+    return ask_once(std::pair(which, context.device), [&] {
+      int value;
+      check_cuda(cudaDeviceGetAttribute(&value, which, context.device), "querying the device");
+      return value;
+    });
   }
 };
 

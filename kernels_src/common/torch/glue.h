@@ -125,13 +125,13 @@ class Call final : public Context {
 
   // The tensor's elements in row-major order. A strided tensor is copied, and the copy lives as long as the call.
   const void* dense(const Tensor& tensor) {
-    return tensor.is_contiguous() ? tensor.data_ptr() : keep(torch::stable::contiguous(tensor));
+    return tensor.is_contiguous() ? tensor.data_ptr() : keep(dense_copy(tensor));
   }
 
   // The same at an address that is a multiple of `bytes`, which takes a copy only if they aren't there already.
   const void* aligned(const Tensor& tensor, int64_t bytes = kByteAlign) {
     const void* data = dense(tensor);
-    return is_aligned(data, bytes) ? data : keep(torch::stable::clone(tensor));
+    return is_aligned(data, bytes) ? data : keep(dense_copy(tensor));
   }
 
   void* keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
@@ -145,11 +145,17 @@ class Call final : public Context {
     AtenTensorHandle handle;
     const AOTITorchError status = aoti_torch_aten_new_empty(first_.get(), shape.data(), shape.size(), &code, nullptr,
                                                             nullptr, 0, nullptr, &handle);
-    // The stable ABI drops the allocator's message. Batch-size finders look for the words used here.
-    HK_CHECK(status == AOTI_TORCH_SUCCESS,
-             kOnCuda ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.", " Tried to allocate ",
-             shape_text(shape), " in ", toString(dtype), "; use a smaller batch");
+    if (status != AOTI_TORCH_SUCCESS) fail_to_allocate(shape, aoti_torch_dtype_element_size(code));
     return Tensor(handle);
+  }
+
+  // The stable ABI drops the cause. The Python runtime's library.py reads these words, and finds it out.
+  [[noreturn]] void fail_to_allocate(torch::headeronly::IntHeaderOnlyArrayRef shape, int64_t bytes) const {
+    for (const int64_t size : shape) {
+      HK_CHECK(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes),  //
+               "expected a tensor of fewer than 2^63 bytes, got the shape ", shape_text(shape), "; split the input");
+    }
+    fail("failed to allocate ", bytes, " bytes on ", kOnCuda ? "cuda:" + std::to_string(device) : "cpu");
   }
 
   Tensor first_;

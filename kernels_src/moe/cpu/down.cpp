@@ -96,8 +96,14 @@ void experts(Context& context, const Matrix& hidden, const Weights& up_weights, 
   const Routing routing{indices + 2 * slots, indices, indices + slots, choices.tokens, choices.top_k, count};
   const Matrix act{context.scratch_bytes(slots * down_weights.in * size_of(hidden.dtype)), slots, down_weights.in,
                    hidden.dtype};
+  experts_with_pre(context, hidden, up_weights, down_weights, choices, scores, gate, routing, act, Matrix{}, out);
+}
+
+void experts_with_pre(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
+                      const Choices& choices, const Scores& scores, const Gate& gate, const Routing& routing,
+                      const Matrix& act, const Matrix& pre, const Matrix& out) {
   route(context, choices, routing);
-  up(context, hidden, up_weights, routing, gate, act, Matrix{});
+  up(context, hidden, up_weights, routing, gate, act, pre);
   down(context, act, down_weights, routing, scores, out);
 }
 

@@ -55,19 +55,24 @@ void down(Context& context, const Matrix& act, const Weights& weights, const Rou
 
 void experts(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
              const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out) {
-  const Launcher launch(context);
   if (suits_decode(choices, up_weights, down_weights)) {
-    return decode(launch, hidden, up_weights, down_weights, choices, scores, gate, out);
+    return decode(Launcher(context), hidden, up_weights, down_weights, choices, scores, gate, out);
   }
   Routing routing{nullptr, nullptr, nullptr, choices.tokens, choices.top_k, up_weights.experts};
-  int* tile_counters = context.scratch<int>(kTileCounters + routing.experts + 1 + routing.rows() + routing.slots());
-  routing.offsets = tile_counters + kTileCounters;
+  routing.offsets = context.scratch<int>(routing.experts + 1 + routing.rows() + routing.slots());
   routing.row_slot = routing.offsets + routing.experts + 1;
   routing.slot_row = routing.row_slot + routing.rows();
   const Matrix act = scratch_matrix(context, routing.rows(), down_weights.in, out.dtype);
+  experts_with_pre(context, hidden, up_weights, down_weights, choices, scores, gate, routing, act, Matrix{}, out);
+}
 
+void experts_with_pre(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
+                      const Choices& choices, const Scores& scores, const Gate& gate, const Routing& routing,
+                      const Matrix& act, const Matrix& pre, const Matrix& out) {
+  const Launcher launch(context);
+  int* tile_counters = context.scratch<int>(kTileCounters);
   sort_slots(launch, choices, routing, tile_counters);
-  project(launch, {{hidden, true, up_weights, tile_counters}, gate, act, Matrix{}}, routing);
+  project(launch, {{hidden, true, up_weights, tile_counters}, gate, act, pre}, routing);
   project_and_combine(launch, act, down_weights, routing, scores, out, tile_counters + 1);
 }
 

@@ -1,16 +1,17 @@
 #include "ops.h"
 
 #define ROUTING "Tensor offsets, Tensor row_slot, Tensor slot_row"
+#define LAYER                                                                                             \
+  "Tensor hidden, Tensor up_proj, Tensor down_proj, Tensor top_k_index, Tensor scores, Tensor? up_bias, " \
+  "Tensor? down_bias"
 #define GATE "int activation, int gating, float alpha, float limit, float up_offset"
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("route(Tensor top_k_index, int experts) -> (Tensor, Tensor, Tensor)");
-  library.def("up(Tensor hidden, Tensor weight, Tensor? bias, " ROUTING ", " GATE
-              ", bool keep_pre) -> (Tensor, Tensor)");
+  library.def("up(Tensor hidden, Tensor weight, Tensor? bias, " ROUTING ") -> Tensor");
   library.def("down(Tensor act, Tensor weight, Tensor? bias, Tensor? scores, " ROUTING ") -> Tensor");
-  library.def(
-      "experts(Tensor hidden, Tensor up_proj, Tensor down_proj, Tensor top_k_index, Tensor scores, Tensor? up_bias, "
-      "Tensor? down_bias, " GATE ") -> Tensor");
+  library.def("experts(" LAYER ", " GATE ") -> Tensor");
+  library.def("experts_with_pre(" LAYER ", " GATE ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   library.def("down_backward(Tensor grad_out, Tensor weight, Tensor pre, Tensor scores, " ROUTING ", " GATE
               ") -> (Tensor, Tensor, Tensor)");
   library.def("weight_grad(Tensor by_row, Tensor by_token, " ROUTING ", bool token_side_first) -> Tensor");
@@ -23,6 +24,7 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("up", TORCH_BOX(&ops::up));
   library.impl("down", TORCH_BOX(&ops::down));
   library.impl("experts", TORCH_BOX(&ops::experts));
+  library.impl("experts_with_pre", TORCH_BOX(&ops::experts_with_pre));
   library.impl("down_backward", TORCH_BOX(&ops::down_backward));
   library.impl("weight_grad", TORCH_BOX(&ops::weight_grad));
   library.impl("transpose", TORCH_BOX(&ops::transpose));

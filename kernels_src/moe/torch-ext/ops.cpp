@@ -3,30 +3,57 @@
 #include "operands.h"
 
 namespace hk::moe::ops {
+namespace {
+
+// The checked operands of the whole layer.
+struct Layer {
+  Matrix hidden;
+  Weights up, down;
+  Choices choices;
+  Scores scores;
+  Gate gate;
+};
+
+Layer layer_of(Call& call, const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj,
+               const Tensor& top_k_index, const Tensor& scores, const MaybeTensor& up_bias,
+               const MaybeTensor& down_bias, int64_t activation, int64_t gating, double alpha, double limit,
+               double up_offset) {
+  const ScalarType dtype = hidden.scalar_type();
+  const Matrix input = input_matrix(call, hidden, "hidden", {kAny, kAny}, dtype);
+  const Weights up = weights_of(call, up_proj, up_bias, "up_proj", {kAny, kAny, input.cols}, dtype);
+  const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, up.out);
+  const Weights down =
+      weights_of(call, down_proj, down_bias, "down_proj", {up.experts, input.cols, gate.width(up.out)}, dtype);
+  const Choices choices = choices_of(call, top_k_index, input.rows, up.experts);
+  return {input, up, down, choices, scores_of(call, scores, {choices.tokens, choices.top_k}, dtype), gate};
+}
+
+std::tuple<Tensor, Tensor, Tensor> empty_routing(const Call& call, const Choices& choices, int64_t experts) {
+  return {call.empty({experts + 1}, ScalarType::Int),
+          call.empty({max_rows(choices.tokens * choices.top_k, experts)}, ScalarType::Int),
+          call.empty({choices.tokens, choices.top_k}, ScalarType::Int)};
+}
+
+}  // namespace
 
 std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t experts) {
   Call call(top_k_index);
   const Choices choices = choices_of(call, top_k_index, kAny, experts);
-  Tensor offsets = call.empty({experts + 1}, ScalarType::Int);
-  Tensor row_slot = call.empty({max_rows(choices.tokens * choices.top_k, experts)}, ScalarType::Int);
-  Tensor slot_row = call.empty({choices.tokens, choices.top_k}, ScalarType::Int);
+  const auto [offsets, row_slot, slot_row] = empty_routing(call, choices, experts);
   moe::route(call, choices, routing_of(call, offsets, row_slot, slot_row));
   return {offsets, row_slot, slot_row};
 }
 
-std::tuple<Tensor, Tensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row, int64_t activation,
-                              int64_t gating, double alpha, double limit, double up_offset, bool keep_pre) {
+Tensor up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias, const Tensor& offsets,
+          const Tensor& row_slot, const Tensor& slot_row) {
   Call call(hidden);
   const ScalarType dtype = hidden.scalar_type();
   const Routing routing = routing_of(call, offsets, row_slot, slot_row);
   const Matrix input = input_matrix(call, hidden, "hidden", {routing.tokens, kAny}, dtype);
   const Weights weights = weights_of(call, weight, bias, "weight", {routing.experts, kAny, input.cols}, dtype);
-  const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, weights.out);
-  Tensor act = call.empty({routing.rows(), gate.width(weights.out)}, dtype);
-  Tensor pre = call.empty({keep_pre ? routing.rows() : 0, weights.out}, dtype);
-  moe::up(call, input, weights, routing, gate, output_matrix(act), output_matrix(pre));
-  return {act, pre};
+  Tensor out = call.empty({routing.rows(), weights.out}, dtype);
+  moe::up(call, input, weights, routing, Gate{}, output_matrix(out), Matrix{});
+  return out;
 }
 
 Tensor down(const Tensor& act, const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& scores,
@@ -46,17 +73,28 @@ Tensor experts(const Tensor& hidden, const Tensor& up_proj, const Tensor& down_p
                const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, int64_t activation,
                int64_t gating, double alpha, double limit, double up_offset) {
   Call call(hidden);
-  const ScalarType dtype = hidden.scalar_type();
-  const Matrix input = input_matrix(call, hidden, "hidden", {kAny, kAny}, dtype);
-  const Weights up_weights = weights_of(call, up_proj, up_bias, "up_proj", {kAny, kAny, input.cols}, dtype);
-  const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, up_weights.out);
-  const Weights down_weights = weights_of(call, down_proj, down_bias, "down_proj",
-                                          {up_weights.experts, input.cols, gate.width(up_weights.out)}, dtype);
-  const Choices choices = choices_of(call, top_k_index, input.rows, up_weights.experts);
-  Tensor out = call.empty({input.rows, input.cols}, dtype);
-  moe::experts(call, input, up_weights, down_weights, choices,
-               scores_of(call, scores, {choices.tokens, choices.top_k}, dtype), gate, output_matrix(out));
+  const Layer layer = layer_of(call, hidden, up_proj, down_proj, top_k_index, scores, up_bias, down_bias, activation,
+                               gating, alpha, limit, up_offset);
+  Tensor out = call.empty_like(hidden);
+  moe::experts(call, layer.hidden, layer.up, layer.down, layer.choices, layer.scores, layer.gate, output_matrix(out));
   return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> experts_with_pre(
+    const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj, const Tensor& top_k_index,
+    const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, int64_t activation, int64_t gating,
+    double alpha, double limit, double up_offset) {
+  Call call(hidden);
+  const Layer layer = layer_of(call, hidden, up_proj, down_proj, top_k_index, scores, up_bias, down_bias, activation,
+                               gating, alpha, limit, up_offset);
+  const auto [offsets, row_slot, slot_row] = empty_routing(call, layer.choices, layer.up.experts);
+  const Routing routing = routing_of(call, offsets, row_slot, slot_row);
+  const Tensor act = call.empty({routing.rows(), layer.down.in}, hidden.scalar_type());
+  const Tensor pre = call.empty({routing.rows(), layer.up.out}, hidden.scalar_type());
+  const Tensor out = call.empty_like(hidden);
+  moe::experts_with_pre(call, layer.hidden, layer.up, layer.down, layer.choices, layer.scores, layer.gate, routing,
+                        output_matrix(act), output_matrix(pre), output_matrix(out));
+  return {out, pre, offsets, row_slot, slot_row};
 }
 
 std::tuple<Tensor, Tensor, Tensor> down_backward(const Tensor& grad_out, const Tensor& weight, const Tensor& pre,

@@ -9,9 +9,9 @@ namespace hk::moe::ops {
 
 std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t experts);
 
-std::tuple<Tensor, Tensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                              const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row, int64_t activation,
-                              int64_t gating, double alpha, double limit, double up_offset, bool keep_pre);
+// Without a gate.
+Tensor up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias, const Tensor& offsets,
+          const Tensor& row_slot, const Tensor& slot_row);
 
 Tensor down(const Tensor& act, const Tensor& weight, const MaybeTensor& bias, const MaybeTensor& scores,
             const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row);
@@ -19,6 +19,12 @@ Tensor down(const Tensor& act, const Tensor& weight, const MaybeTensor& bias, co
 Tensor experts(const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj, const Tensor& top_k_index,
                const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, int64_t activation,
                int64_t gating, double alpha, double limit, double up_offset);
+
+// The same by way of route, up and down. Also returns what the backward pass needs: the pre-activation and the routing.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> experts_with_pre(
+    const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj, const Tensor& top_k_index,
+    const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, int64_t activation, int64_t gating,
+    double alpha, double limit, double up_offset);
 
 std::tuple<Tensor, Tensor, Tensor> down_backward(const Tensor& grad_out, const Tensor& weight, const Tensor& pre,
                                                  const Tensor& scores, const Tensor& offsets, const Tensor& row_slot,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 
 #include "cluster_sum.cuh"
 #include "team.cuh"
@@ -141,16 +142,17 @@ Grid grid_of(const Plan& plan) {
 // How many clusters run at once. It depends on how the GPU's multiprocessors are grouped.
 template <class T>
 int resident_clusters(const Launcher& launch, const Grid& grid) {
-  check_cuda(cudaFuncSetAttribute(kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-             "reserving shared memory");
-  cudaLaunchAttribute cluster = {};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
-                                  launch.stream,     &cluster,           1};
-  int count;
-  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel<T>, &config), "sizing a launch");
-  return count;
+  return ask_once(std::tuple(launch.context.device, grid.cluster, grid.threads), [&] {
+    launch.reserve_shared_memory(reinterpret_cast<const void*>(kernel<T>), grid.shared_bytes);
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
+                                    launch.stream,     &cluster,           1};
+    int count;
+    check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel<T>, &config), "sizing a launch");
+    return count;
+  });
 }
 
 // Nothing if this kernel can't take the rows.

@@ -1,6 +1,5 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include "registration.h"
@@ -9,25 +8,30 @@
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-static Tensor scale_op(Tensor x, double factor) {
-  STD_TORCH_CHECK(x.scalar_type() == ScalarType::Float, "expected x in float32");
+static void scale_into(Tensor x, double factor, Tensor out) {
+  for (const Tensor& tensor : {x, out}) {
+    STD_TORCH_CHECK(tensor.scalar_type() == ScalarType::Float && tensor.is_contiguous() &&
+                        tensor.numel() == x.numel() && tensor.get_device_index() == x.get_device_index(),
+                    "expected x and out as contiguous float32 tensors of one size, on one device");
+  }
   void* stream = nullptr;
 #ifdef CUDA_KERNEL
   const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(x.get_device_index(), &stream));
 #endif
-  const Tensor dense = torch::stable::contiguous(x);
-  Tensor out = torch::stable::new_empty(dense, dense.sizes());
-  scale(static_cast<const float*>(dense.data_ptr()), static_cast<float*>(out.data_ptr()), dense.numel(), factor, stream);
-  return out;
+  scale(static_cast<const float*>(x.data_ptr()), static_cast<float*>(out.data_ptr()), x.numel(), factor, stream);
 }
 
-STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) { library.def("scale(Tensor x, float factor) -> Tensor"); }
+STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
+  library.def("scale_into(Tensor x, float factor, Tensor(a!) out) -> ()");
+}
 
 #ifdef CUDA_KERNEL
-STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) { library.impl("scale", TORCH_BOX(&scale_op)); }
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
 #else
-STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CPU, library) { library.impl("scale", TORCH_BOX(&scale_op)); }
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CPU, library) {
 #endif
+  library.impl("scale_into", TORCH_BOX(&scale_into));
+}
 
 REGISTER_EXTENSION(TORCH_EXTENSION_NAME)

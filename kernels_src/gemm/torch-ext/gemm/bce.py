@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import checks, native, reference
-from ._ops import ops
+from ._runtime import autocast, autocast_dtype, differentiable, is_transformed, mark_written, runs_natively
+from .checks import Labels
 from .finite import finite_step
-
-Labels = tuple[int, int, int]  # the weight's first label, the whole classifier's count, and the chunk size or 0
 
 
 def linear_bce(
@@ -24,26 +22,33 @@ def linear_bce(
     num_labels: int | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """The binary cross-entropy of `x @ weight.T + bias`, where each row's `positives` are 1 and all other labels 0.
+    """The binary cross-entropy of the logits `x @ weight.T + bias`, which are never held whole.
 
-    [rows, width], [labels, width], [rows, most] padded with -1, [labels] -> a number, or [rows] for "none", in fp32.
+    Args:
+        x: [rows, width].
+        weight: [labels, width], in the dtype of `x`.
+        positives: [rows, most] ids of the labels whose target is 1, padded with -1. A repeated id counts once. An id
+            out of range is an error on the CPU, and elsewhere makes its row's loss NaN.
+        bias: [labels], in the dtype of `x` or fp32.
+        reduction: "sum", "mean" over rows and labels, or "none" for each row's sum over the labels.
+        first_label: for a shard of a classifier, the id of the weight's first row.
+        num_labels: for a shard, the whole classifier's count. The shards' losses add up to the whole one.
+        chunk_size: how many labels the backward pass takes at once. By default the device's kernel chooses.
+
+    Returns:
+        A number, or [rows] for "none", in fp32.
     """
-    checks.check_axes("x", x, "rows", "width")
-    checks.check_axes("weight", weight, "labels", "width")
     checks.check_reduction(reduction, "sum", "mean", "none")
-    x, weight = checks.autocast(x, weight)
-    if checks.is_autocast(x) and isinstance(bias, Tensor) and bias.dtype in (torch.bfloat16, torch.float16):
-        bias = bias if bias.dtype == x.dtype else bias.float()
-    positives, labels = _checked(x, weight, positives, bias, first_label, num_labels, chunk_size)
-
-    natively = native.takes("linear_bce", x, weight)
-    loss: Tensor
-    if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in (x, weight, bias)):
-        if weight is x:
-            weight = weight.view_as(weight)  # Dynamo refuses a node that gets one tensor twice
-        loss = _Loss.apply(x, weight, positives, bias, labels, reduction == "none", natively)
-    else:
-        loss = _forward(x, weight, positives, bias, labels, reduction == "none", natively)
+    if autocast_dtype(x) is not None:
+        x, weight = autocast(x, weight)
+        if isinstance(bias, Tensor) and bias.dtype in (torch.bfloat16, torch.float16) and bias.dtype != x.dtype:
+            bias = bias.float()
+    natively, positives, labels = _checked(
+        "linear_bce", x, weight, positives, bias, first_label, num_labels, chunk_size
+    )
+    # The reference goes through the node too, so that it doesn't keep the logits, unless a transform forbids that.
+    run = _forward if not natively and is_transformed() else _loss
+    loss = run(x, weight, positives, bias, labels, reduction == "none", natively)
     return loss / (x.shape[0] * labels[1]) if reduction == "mean" else loss
 
 
@@ -65,27 +70,36 @@ def linear_bce_step(
 ) -> tuple[Tensor, Tensor | None]:
     """One step of SGD on `linear_bce`, in place on `weight` and `bias`, with no weight gradient stored.
 
-    Returns the loss and its gradient for `x`, both in fp32 and both from before the update. A step that is not
-    finite changes nothing: its loss is NaN, and its gradient zero.
+    Autograd records nothing of it. The other arguments are those of `linear_bce`.
+
+    Args:
+        lr: the learning rate. As a tensor on the weight's device, it can change between replays of a graph.
+        weight_decay: the weight, but not the bias, is multiplied by `1 - lr * weight_decay`.
+        reduction: "sum" or "mean".
+        stochastic_rounding: whether 16-bit parameters are rounded so that small updates count on average.
+        seed: fixes that rounding, and must differ from step to step. By default torch's generator draws it.
+        input_grad: whether to compute the gradient of `x`.
+
+    Returns:
+        The loss, and its gradient for `x` or None. Both are in fp32, and from before the update.
+        A step that is not finite changes nothing: its loss is NaN, and its gradient zero.
     """
-    checks.check_axes("x", x, "rows", "width")
-    checks.check_axes("weight", weight, "labels", "width")
     checks.check_reduction(reduction, "sum", "mean")
-    if checks.is_autocast(x) and x.is_floating_point():  # a cast of the weight would be updated in its place
-        x = x.to(weight.dtype)
-    positives, labels = _checked(x, weight, positives, bias, first_label, num_labels, chunk_size)
+    if autocast_dtype(x) is not None and x.is_floating_point() and isinstance(weight, Tensor):
+        x = x.to(weight.dtype)  # a cast of the weight would be updated in its place
+    shard = (first_label, num_labels, chunk_size)
+    natively, positives, labels = _checked("linear_bce_step", x, weight, positives, bias, *shard)
     checks.check_update(weight, bias, lr, weight_decay, seed)
 
-    step = ops.bce_step.default if native.takes("linear_bce_step", x, weight) else reference.bce_step
+    step: Any = native.bce_step if natively else reference.bce_step
     with torch.no_grad():
-        one = x.new_ones((), dtype=checks.wide_dtype(x.dtype))
+        one = x.new_ones((), dtype=reference.wide_dtype(x.dtype))
         terms = x.shape[0] * labels[1]
         factor = one / max(terms, 1) if reduction == "mean" else one
         rate = one * (lr.to(one.dtype) if isinstance(lr, Tensor) else lr)
         keep = 1 - weight_decay * rate if weight_decay else one
         seed = _seed_tensor(seed, x.device) if stochastic_rounding and weight.element_size() == 2 else None
-        if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version([weight] if bias is None else [weight, bias])
+        mark_written(weight, bias)
         taken, x, positives, numbers = finite_step(x, positives, labels[1], factor, rate * factor, keep)
         losses, grad_x = step(x, weight, positives, bias, *labels, *numbers, seed, input_grad)
         loss = losses.sum().where(taken, torch.nan)
@@ -93,6 +107,7 @@ def linear_bce_step(
 
 
 def _checked(
+    op: str,
     x: Tensor,
     weight: Tensor,
     positives: Tensor,
@@ -100,13 +115,12 @@ def _checked(
     first_label: int,
     num_labels: int | None,
     chunk_size: int | None,
-) -> tuple[Tensor, Labels]:
-    num_labels = weight.shape[0] if num_labels is None else num_labels
-    checks.check_classifier(x, weight, positives, bias)
-    checks.check_labels(weight.shape[0], first_label, num_labels, chunk_size)
+) -> tuple[bool, Tensor, Labels]:
+    """Whether the call runs natively, the positives in int64, and the labels."""
+    obstacle, labels = checks.check_classifier(x, weight, positives, bias, first_label, num_labels, chunk_size)
     positives = positives.long()
-    checks.check_ids(positives, num_labels)
-    return positives, (first_label, num_labels, chunk_size or 0)
+    checks.check_ids(positives, labels[1])
+    return runs_natively(op, obstacle), positives, labels
 
 
 def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
@@ -118,7 +132,7 @@ def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
 def _forward(
     x: Tensor, weight: Tensor, positives: Tensor, bias: Tensor | None, labels: Labels, by_row: bool, natively: bool
 ) -> Tensor:
-    forward = ops.bce_forward.default if natively else reference.bce_forward
+    forward: Any = native.bce_forward if natively else reference.bce_forward
     losses: Tensor = forward(x, weight, positives, bias, *labels)
     return losses if by_row else losses.sum()
 
@@ -142,13 +156,12 @@ class _Loss(torch.autograd.Function):
         return _forward(x, weight, positives, bias, labels, by_row, natively)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, positives, bias = ctx.saved_tensors
         labels, by_row, natively = ctx.options
         want_x, want_weight, _, want_bias = ctx.needs_input_grad[:4]
         factor, row_scale = _split(grad) if by_row else (grad, None)
-        backward: Any = ops.bce_backward.default if natively else reference.bce_backward
+        backward: Any = native.bce_backward if natively else reference.bce_backward
         grad_x, grad_weight, grad_bias = backward(
             x, weight, positives, bias, *labels, factor, row_scale, want_x, want_weight, want_bias
         )
@@ -159,6 +172,14 @@ class _Loss(torch.autograd.Function):
             grad_bias if want_bias else None,
             *(None,) * 3,
         )
+
+    @staticmethod
+    def replay(ctx: Any, x: Tensor, weight: Tensor, positives: Tensor, bias: Tensor | None) -> Tensor:
+        labels, by_row, _ = ctx.options
+        return _forward(x, weight, positives, bias, labels, by_row, natively=False)
+
+
+_loss = differentiable("linear_bce", _Loss, _forward)
 
 
 def _split(grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import native, reference
-from ._ops import ops
-from .checks import autocast, check_axes, check_gemm
+from ._runtime import autocast, differentiable, mark_written, runs_natively
+from .checks import check_product, check_writable
 
 _LARGE_RESULT = 2**21  # from this many elements on, cuBLAS has enough tiles not to split its sums
 
@@ -23,28 +22,34 @@ def gemm(
     sigmoid: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`alpha * a @ b + beta * out`, or its sigmoid, summed in fp32 and rounded once: [m, k], [k, n] -> [m, n]."""
-    check_axes("a", a, "m", "k")
-    check_axes("b", b, "k", "n")
+    """`alpha * a @ b + beta * out`, or the sigmoid of that, summed in fp32 and rounded once.
+
+    Args:
+        a: [m, k]. Row-major and column-major operands are used where they lie, at any size and alignment.
+        b: [k, n], in the dtype of `a`.
+        out: [m, n], in that dtype or fp32. It is updated in place, and not read if `beta` is 0. There is no gradient
+            with it.
+        out_dtype: torch.float32 for a result in that, instead of the factors' dtype.
+
+    Returns:
+        [m, n], which is `out` if that was given.
+    """
     if out is None:  # as in torch, autocast leaves calls with `out` alone
         a, b = autocast(a, b)
-    check_gemm(a, b, out, alpha, beta, out_dtype)
+    obstacle = check_product(a, b, out, alpha, beta, out_dtype)
     dtype = (out_dtype or a.dtype) if out is None else out.dtype
-
-    if out is None and alpha == 1 and not sigmoid and dtype == a.dtype and _suits_cublas(a, b):
-        return a @ b
-    if not native.takes("gemm", a, b):
-        return reference.gemm(a, b, out, alpha=alpha, beta=beta, sigmoid=sigmoid, out_dtype=dtype)
     if out is not None:
-        if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(out)
-        ops.product_into.default(a, b, out, alpha, beta, sigmoid)
-        return out
-    differentiable = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    if differentiable and b is a:
-        b = b.view_as(b)  # Dynamo refuses a node that gets one tensor twice
-    result: Tensor = (_Product.apply if differentiable else ops.product.default)(a, b, alpha, sigmoid, dtype != a.dtype)
-    return result
+        check_writable(a, b, out)
+    elif alpha == 1 and not sigmoid and dtype == a.dtype and _suits_cublas(a, b):
+        return a @ b
+
+    if not runs_natively("gemm", obstacle):
+        return reference.gemm(a, b, out, alpha=alpha, beta=beta, sigmoid=sigmoid, out_dtype=dtype)
+    if out is None:
+        return _product(a, b, alpha, sigmoid, dtype != a.dtype)
+    mark_written(out)
+    native.product_into(a, b, out, alpha, beta, sigmoid)
+    return out
 
 
 def _suits_cublas(a: Tensor, b: Tensor) -> bool:
@@ -58,13 +63,13 @@ def _suits_cublas(a: Tensor, b: Tensor) -> bool:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, alpha: float, sigmoid: bool, to_float: bool) -> Tensor:
-        out: Tensor = ops.product(a, b, alpha, sigmoid, to_float)
+        out = native.product(a, b, alpha, sigmoid, to_float)
         ctx.save_for_backward(a, b, out if sigmoid else None)
-        ctx.alpha, ctx.transposed = alpha, (a.stride(1) != 1, b.stride(1) != 1)  # Dynamo can't read them in a backward
+        ctx.alpha, ctx.dtype = alpha, out.dtype
+        ctx.transposed = a.stride(1) != 1, b.stride(1) != 1  # Dynamo can't read strides in a backward pass
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, out = ctx.saved_tensors
         grad = (grad if out is None else torch.ops.aten.sigmoid_backward(grad, out)).to(a.dtype)
@@ -72,10 +77,16 @@ class _Product(torch.autograd.Function):
         grad_b = _gradient(a.T, grad, ctx.alpha, ctx.transposed[1]) if ctx.needs_input_grad[1] else None
         return grad_a, grad_b, None, None, None
 
+    @staticmethod
+    def replay(ctx: Any, a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+        return reference.gemm(a, b, None, alpha=ctx.alpha, beta=0, sigmoid=out is not None, out_dtype=ctx.dtype)
+
+
+_product = differentiable("gemm", _Product, native.product)
+
 
 def _gradient(left: Tensor, right: Tensor, alpha: float, transposed: bool) -> Tensor:
     """The product in its factor's own memory layout, so that autograd need not copy it."""
     if transposed:
         return _gradient(right.T, left.T, alpha, False).T
-    grad: Tensor = ops.product(left, right, alpha, False, False)
-    return grad
+    return native.product(left, right, alpha, False, False)

@@ -1,20 +1,24 @@
 """The ops in plain PyTorch, for any device and dtype. Those of the loss take the native ops' arguments."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .checks import is_autocast, wide_dtype
+from ._runtime import without_autocast
 from .rounding import BIAS_COLUMN, noise, round_stochastically
 
 _ELEMENTS_AT_ONCE = 2**23  # of a chunk's logits and weights together
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums are taken."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def _product(a: Tensor, b: Tensor) -> Tensor:
     wide = wide_dtype(a.dtype)
-    with torch.autocast(a.device.type, enabled=False) if is_autocast(a) else contextlib.nullcontext():
+    with without_autocast(a):
         return a.to(wide) @ b.to(wide)
 
 
@@ -61,7 +65,7 @@ def bce_forward(
 ) -> Tensor:
     losses = _first_losses(x, positives, all_labels)
     for _, _, margins in _chunks(x, weight, positives, bias, first_label, chunk):
-        losses += _losses(margins)
+        losses = losses + _losses(margins)
     return losses
 
 

@@ -1,20 +1,27 @@
-"""Argument checks, shared by the native path and the reference."""
+"""The layer's argument checks."""
 
 import torch
 from torch import Tensor
 
+from . import native
+from ._runtime import (
+    NO_WORK,
+    Obstacle,
+    check_dtype,
+    check_floats,
+    check_tensor,
+    checked_once,
+    obstacle_to,
+    show,
+)
+from .gates import Activation, GateArguments, check_activation, gate_arguments
+
 MAX_SLOTS = 2**29
-_FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_LAYOUT = "pass weights stored as [experts, in, out] as `weight.mT`, and gated=False if there is no gate"
 
 
-def check_rank(name: str, tensor: Tensor, rank: int, axes: str) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor {axes}, got {type(tensor).__name__}")
-    if tensor.dim() != rank:
-        raise ValueError(f"expected {name} with the axes {axes}, got shape {list(tensor.shape)}; reshape it")
-
-
+@checked_once
 def check_experts(
     hidden: Tensor,
     up_proj: Tensor,
@@ -23,49 +30,40 @@ def check_experts(
     top_k_weights: Tensor,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
+    activation: Activation,
     gated: bool,
-) -> None:
-    check_rank("hidden", hidden, 2, "[tokens, hidden]")
-    check_rank("up_proj", up_proj, 3, "[experts, 2 * inner, hidden]" if gated else "[experts, inner, hidden]")
-    check_rank("down_proj", down_proj, 3, "[experts, hidden, inner]")
-    check_rank("top_k_index", top_k_index, 2, "[tokens, top_k]")
-    check_rank("top_k_weights", top_k_weights, 2, "[tokens, top_k]")
-    if hidden.dtype not in _FLOAT_DTYPES:
-        raise TypeError(f"expected hidden in bfloat16, float16, float32 or float64, got {hidden.dtype}; cast it")
-    if top_k_index.dtype not in _INDEX_DTYPES:
-        raise TypeError(f"expected integer expert ids in top_k_index, got {top_k_index.dtype}; it precedes the weights")
-    if top_k_weights.dtype not in _FLOAT_DTYPES:
-        raise TypeError(f"expected floating-point top_k_weights, got {top_k_weights.dtype}; cast them")
-
-    tokens, width = hidden.shape
-    experts, _, inner = down_proj.shape
-    top_k = top_k_index.shape[1]
+    interleaved: bool,
+) -> tuple[Obstacle, GateArguments | None, bool]:
+    """What keeps the call from the kernels, their form of the gate if they have one, and whether they need padding."""
+    check_floats("hidden", hidden, ("tokens", "hidden"))
+    check_activation(activation, gated, interleaved)
+    check_tensor("down_proj", down_proj, ("experts", "hidden", "inner"))
+    check_tensor("top_k_index", top_k_index, ("tokens", "top_k"))
+    (tokens, width), (experts, _, inner), top_k = hidden.shape, down_proj.shape, top_k_index.shape[1]
     up_width = 2 * inner if gated else inner
-    layout = "pass weights stored as [experts, in, out] as `weight.mT`, and gated=False if there is no gate"
-    _check_parameter("down_proj", down_proj, (experts, width, inner), hidden, layout)
-    _check_parameter("up_proj", up_proj, (experts, up_width, width), hidden, layout)
+
+    def check_parameter(name: str, tensor: Tensor, shape: tuple[int, ...], advice: str) -> None:
+        check_tensor(name, tensor, shape, hidden, advice)
+        check_dtype(name, tensor, [hidden.dtype], "cast it like hidden, or use autocast")
+
+    check_parameter("down_proj", down_proj, (experts, width, inner), _LAYOUT)
+    check_parameter("up_proj", up_proj, (experts, up_width, width), _LAYOUT)
     if up_bias is not None:
-        check_rank("up_bias", up_bias, 2, "[experts, out]")
-        _check_parameter("up_bias", up_bias, (experts, up_width), hidden, "it has one value a row of up_proj")
+        check_parameter("up_bias", up_bias, (experts, up_width), "it has one value a row of up_proj")
     if down_bias is not None:
-        check_rank("down_bias", down_bias, 2, "[experts, hidden]")
-        _check_parameter("down_bias", down_bias, (experts, width), hidden, "it has one value a row of down_proj")
-    _check_operand("top_k_index", top_k_index, (tokens, top_k), hidden, "give one row a token")
-    _check_operand("top_k_weights", top_k_weights, (tokens, top_k), hidden, "give one weight an entry of top_k_index")
+        check_parameter("down_bias", down_bias, (experts, width), "it has one value a row of down_proj")
+    check_tensor("top_k_index", top_k_index, (tokens, top_k), hidden, "give one row a token")
+    check_dtype("top_k_index", top_k_index, _INDEX_DTYPES, "the experts' ids precede their weights")
+    check_floats("top_k_weights", top_k_weights, (tokens, top_k), hidden, "give one weight an entry of top_k_index")
     if experts == 0 or width == 0 or inner == 0:
-        raise ValueError(f"expected at least one expert and non-zero widths, got down_proj {list(down_proj.shape)}")
+        raise ValueError(f"expected at least one expert and non-zero widths, got down_proj {show(down_proj.shape)}")
     if tokens * top_k > MAX_SLOTS:
         raise ValueError(f"expected tokens * top_k of at most {MAX_SLOTS}, got {tokens * top_k}; split the batch")
 
-
-def _check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], hidden: Tensor, advice: str) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"expected {name} of shape {list(shape)}, got {list(tensor.shape)}; {advice}")
-    if tensor.device != hidden.device:
-        raise ValueError(f"expected {name} on {hidden.device} like hidden, got {tensor.device}; move it there")
-
-
-def _check_parameter(name: str, tensor: Tensor, shape: tuple[int, ...], hidden: Tensor, advice: str) -> None:
-    _check_operand(name, tensor, shape, hidden, advice)
-    if tensor.dtype != hidden.dtype:
-        raise TypeError(f"expected {name} in {hidden.dtype} like hidden, got {tensor.dtype}; cast it or use autocast")
+    obstacle = obstacle_to(native.DTYPES, hidden, up_proj, down_proj, top_k_index, top_k_weights, up_bias, down_bias)
+    if tokens * top_k == 0:
+        obstacle = NO_WORK
+    elif obstacle is None and hidden.is_cuda and experts > native.CUDA_MAX_EXPERTS:
+        obstacle = f"the cuda kernels take at most {native.CUDA_MAX_EXPERTS} experts; shard them"
+    gate = None if callable(activation) else gate_arguments(activation, gated, interleaved)
+    return obstacle, gate, width % native.WIDTH_STEP != 0 or inner % native.WIDTH_STEP != 0

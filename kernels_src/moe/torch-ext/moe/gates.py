@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +68,14 @@ def gate_arguments(activation: str | ClampedGate, gated: bool, interleaved: bool
         return _NUMBERS[activation], gating, 1.0, 0.0, 0.0
     number = _CLAMPED_OUTPUT if activation.clamp_output else _CLAMPED_INPUT
     return number, gating, float(activation.alpha), float(activation.limit), float(activation.up_offset)
+
+
+def gate_options(gate: GateArguments) -> dict[str, Any]:
+    """The inverse of `gate_arguments`."""
+    number, gating, alpha, limit, up_offset = gate
+    clamped = ClampedGate(limit, alpha, up_offset, number == _CLAMPED_OUTPUT)
+    activation = clamped if number >= _CLAMPED_INPUT else list(FUNCTIONS)[number]
+    return {"activation": activation, "gated": gating != _UNGATED, "interleaved": gating == _INTERLEAVED}
 
 
 def backward_arguments(gate: GateArguments) -> GateArguments:

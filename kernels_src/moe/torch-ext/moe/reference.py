@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._runtime import read_values
 from .gates import Activation, apply_gate
 
 
@@ -24,43 +25,55 @@ def moe_experts(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
 ) -> Tensor:
-    (tokens, top_k), experts, width = top_k_index.shape, up_proj.shape[0], hidden.shape[1]
-    ids = top_k_index.flatten().long()
-    chosen = (ids >= 0) & (ids < experts)
-    # A skipped slot sends zeros through the first expert, and its result is dropped.
-    layout = _Blocks if _needs_static_shapes(hidden) and tokens * top_k > 0 else _Groups
-    groups = layout(torch.where(chosen, ids, 0), experts)
-    slots = torch.where(chosen[:, None], hidden[:, None].expand(-1, top_k, -1).reshape(-1, width), 0)
-
-    rows = slots.new_zeros(groups.rows, width).index_copy(0, groups.slot_row, slots)
-    rows = apply_gate(groups.linear(rows, up_proj, up_bias), activation, gated, interleaved)
-    slots = groups.linear(rows, down_proj, down_bias).index_select(0, groups.slot_row)
-
-    scores = torch.where(chosen, top_k_weights.flatten(), 0).to(torch.promote_types(hidden.dtype, torch.float32))
-    weighted = torch.where(chosen[:, None], slots, 0) * scores[:, None]
-    return weighted.view(tokens, top_k, width).sum(1).to(hidden.dtype)
+    top_k, width = top_k_index.shape[1], hidden.shape[1]
+    routed = _Routed(top_k_index.flatten(), up_proj.shape[0])
+    rows = routed.spread(hidden[:, None].expand(-1, top_k, -1).reshape(-1, width))
+    rows = apply_gate(routed.linear(rows, up_proj, up_bias), activation, gated, interleaved)
+    slots = routed.collect(routed.linear(rows, down_proj, down_bias))
+    return combine(slots, torch.where(routed.chosen.view(top_k_index.shape), top_k_weights, 0))
 
 
-def _needs_static_shapes(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
-        return True
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def project(slots: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each slot through the expert that its id names: [slots, in] -> [slots, out]."""
+    routed = _Routed(ids, weight.shape[0])
+    return routed.collect(routed.linear(routed.spread(slots), weight, bias))
 
 
-def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Each slot's place in expert order, and each expert's count."""
-    order = ids.argsort(stable=True)
-    place = torch.empty_like(order).scatter(0, order, torch.arange(ids.shape[0], device=ids.device))
-    return place, ids.new_zeros(experts).scatter_add(0, ids, torch.ones_like(ids))
+def combine(slots: Tensor, scores: Tensor) -> Tensor:
+    """[tokens * top_k, width], [tokens, top_k] -> [tokens, width]"""
+    scores = scores.to(torch.promote_types(slots.dtype, torch.float32))
+    return (slots.view(*scores.shape, slots.shape[1]) * scores[..., None]).sum(1).to(slots.dtype)
+
+
+class _Routed:
+    """Slots as rows in the order of their experts. A skipped slot sends zeros through the first, and gets zeros."""
+
+    def __init__(self, ids: Tensor, experts: int) -> None:
+        ids = ids.long()
+        self.chosen = ((ids >= 0) & (ids < experts))[:, None]
+        ids = torch.where(self.chosen[:, 0], ids, 0)
+        order = ids.argsort(stable=True)
+        place = torch.empty_like(order).scatter(0, order, torch.arange(ids.shape[0], device=ids.device))
+        counts = ids.new_zeros(experts).scatter_add(0, ids, torch.ones_like(ids))
+        known = read_values(counts) if ids.shape[0] > 0 else [0] * experts
+        self.layout = _Blocks(ids, place, counts) if known is None else _Groups(place, known)
+
+    def spread(self, slots: Tensor) -> Tensor:
+        rows = slots.new_zeros(self.layout.rows, slots.shape[1])
+        return rows.index_copy(0, self.layout.slot_row, torch.where(self.chosen, slots, 0))
+
+    def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.layout.linear(rows, weight, bias)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        return torch.where(self.chosen, rows.index_select(0, self.layout.slot_row), 0)
 
 
 class _Groups:
-    """One product an expert. The counts are read on the host."""
+    """One product an expert, for counts that can be read on the host."""
 
-    def __init__(self, ids: Tensor, experts: int) -> None:
-        self.slot_row, counts = _sort(ids, experts)
-        self.rows = ids.shape[0]
-        self.counts: list[int] = counts.tolist()
+    def __init__(self, place: Tensor, counts: list[int]) -> None:
+        self.slot_row, self.rows, self.counts = place, place.shape[0], counts
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         biases = [None] * len(weight) if bias is None else bias.unbind()
@@ -72,8 +85,8 @@ class _Groups:
 class _Blocks:
     """One batched product over equal blocks of rows, each with a copy of its expert. No shape depends on the ids."""
 
-    def __init__(self, ids: Tensor, experts: int) -> None:
-        place, counts = _sort(ids, experts)
+    def __init__(self, ids: Tensor, place: Tensor, counts: Tensor) -> None:
+        experts = counts.shape[0]
         self.size = (ids.shape[0] + experts - 1) // experts
         most_blocks = min(ids.shape[0], 2 * experts)  # torch 2.11 can't trace `sym_min` of two plain numbers
         blocks = (counts + self.size - 1) // self.size

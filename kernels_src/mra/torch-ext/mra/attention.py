@@ -4,14 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import native, reference
-from ._ops import ops
-from .autograd import Attend
-from .blocks import MAX_BLOCKS, pack, unpack
-from .checks import check_inputs, check_selection, checked_count
+from . import autograd, native, reference
+from ._runtime import autocast, runs_natively
+from .blocks import pack, unpack
+from .checks import check_attention
 from .masks import tokens_of
-
-_AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def mra_attention(
@@ -27,37 +24,35 @@ def mra_attention(
     scale: float | None = None,
     selection: Tensor | None = None,
 ) -> Tensor:
-    """Attention that is exact within the best `num_blocks` 32 x 32 blocks of each head.
+    """Multi-resolution attention: exact within the 32 x 32 blocks whose mean query and mean key match best.
 
-    q, k, v: [B, heads, L, D], mask: [B, L], nonzero for a token -> [B, heads, L, D], stored as [B, L, heads, D].
-    The other blocks count by their means in "full" mode, and not at all in "sparse" mode.
-    `selection`, a bool [B, heads, blocks, blocks], replaces the choice of blocks.
+    Args:
+        q, k, v: [B, heads, L, D], with L up to 262,144. The native kernels take D up to 128.
+        mask: [B, L] in any dtype, nonzero for a token; or additive, with 0 for a token and -100 or less for padding.
+            Padding is never read; its results and gradients are zero.
+        num_blocks: how many blocks each head computes exactly. More than there are means all.
+        approx_mode: "full" counts the other blocks by their means, and "sparse" leaves them out.
+        first_n_blocks: prefer the first so many rows and columns of blocks.
+        diagonal_n_blocks: if positive, prefer blocks at most `diagonal_n_blocks // 2` from the diagonal.
+        scale: of the logits, by default `D ** -0.5`.
+        selection: bool [B, heads, blocks, blocks], as from `mra_select_blocks`. It replaces the budget and the priors.
+
+    Returns:
+        [B, heads, L, D], stored as [B, L, heads, D], in the dtype of `q`, or autocast's.
     """
-    device_type, q, k, v, mask = _prepare(q, k, v, mask)
-    budget = _budget(num_blocks, first_n_blocks, diagonal_n_blocks)
+    q, k, v = autocast(q, k, v)
+    obstacle, budget = check_attention(q, k, v, mask, selection, (num_blocks, first_n_blocks, diagonal_n_blocks))
     if approx_mode not in ("full", "sparse"):
         raise ValueError(f"expected approx_mode 'full' or 'sparse', got {approx_mode!r}")
-    if selection is not None:
-        check_selection(selection, q)
-    dim, full = q.shape[3], approx_mode == "full"
+    mask, dim, full = _as_bool(mask), q.shape[3], approx_mode == "full"
     scale = dim**-0.5 if scale is None else float(scale)
-
-    if q.numel() == 0 or not native.takes("mra_attention", device_type, q.dtype, dim):
+    if not runs_natively("mra_attention", obstacle):
         return reference.mra_attention(q, k, v, mask, budget, scale, full, selection)
 
     if dim % native.DIM_STEP:
         q, k, v = _pad_dim(q), _pad_dim(k), _pad_dim(v)
     options = (scale, full, q.dtype == torch.float32 and native.allows_tf32())
-    words = None if selection is None else pack(selection)
-    out: Tensor
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        if torch.compiler.is_compiling():
-            k, v = k.view_as(k), v.view_as(v)  # Dynamo refuses a node that gets one tensor twice
-        out = Attend.apply(q, k, v, mask, words, budget, options)
-    elif words is None:
-        out = ops.attention.default(q, k, v, mask, *budget, *options)
-    else:
-        out = ops.attend.default(q, k, v, *ops.summarize.default(q, k, v, mask), words, *options)[0]
+    out = autograd.attend(q, k, v, mask, None if selection is None else pack(selection), budget, options)
     if dim % native.DIM_STEP:
         out = out[..., :dim].contiguous()
     return out.transpose(1, 2)
@@ -73,37 +68,25 @@ def mra_select_blocks(
     diagonal_n_blocks: int = 0,
     scale: float | None = None,
 ) -> Tensor:
-    """The blocks that `mra_attention` would choose, as a bool [B, heads, query blocks, key blocks]."""
-    device_type, q, k, _, mask = _prepare(q, k, k, mask)
-    budget = _budget(num_blocks, first_n_blocks, diagonal_n_blocks)
-    q, k, dim = q.detach(), k.detach(), q.shape[3]
-    scale = dim**-0.5 if scale is None else float(scale)
+    """The blocks that `mra_attention` would choose, as a bool [B, heads, query blocks, key blocks].
 
-    if q.numel() == 0 or not native.takes("mra_select_blocks", device_type, q.dtype, dim):
+    Scores are compared in fp32. Of equal ones the lower query block wins, and then the lower key block.
+    A block without tokens is never chosen.
+    """
+    q, k = autocast(q, k)
+    obstacle, budget = check_attention(q, k, k, mask, None, (num_blocks, first_n_blocks, diagonal_n_blocks))
+    q, k, mask, dim = q.detach(), k.detach(), _as_bool(mask), q.shape[3]
+    scale = dim**-0.5 if scale is None else float(scale)
+    if not runs_natively("mra_select_blocks", obstacle):
         return reference.mra_select_blocks(q, k, mask, budget, scale)
 
     if dim % native.DIM_STEP:
         q, k = _pad_dim(q), _pad_dim(k)
-    return unpack(ops.select.default(*ops.summarize.default(q, k, k, mask), scale, *budget))
+    return unpack(native.select(*native.summarize(q, k, k, mask), scale, *budget))
 
 
-def _prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[str, Tensor, Tensor, Tensor, Tensor | None]:
-    """The type of device, and the checked operands: q, k and v as autocast has them for attention, the mask as bool."""
-    device_type = q.device.type if isinstance(q, Tensor) else "meta"
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        q, k, v = (x.to(dtype) if getattr(x, "dtype", None) in _AUTOCAST_DTYPES else x for x in (q, k, v))
-    check_inputs(q, k, v, mask)
-    return device_type, q, k, v, mask if mask is None or mask.dtype == torch.bool else tokens_of(mask)
-
-
-def _budget(num_blocks: int, first_n_blocks: int, diagonal_n_blocks: int) -> reference.Budget:
-    """Counts beyond these limits mean the same as the limits."""
-    return (
-        min(checked_count("num_blocks", num_blocks), MAX_BLOCKS**2),
-        min(checked_count("first_n_blocks", first_n_blocks), MAX_BLOCKS),
-        min(checked_count("diagonal_n_blocks", diagonal_n_blocks), 2 * MAX_BLOCKS),
-    )
+def _as_bool(mask: Tensor | None) -> Tensor | None:
+    return mask if mask is None or mask.dtype == torch.bool else tokens_of(mask)
 
 
 def _pad_dim(tensor: Tensor) -> Tensor:

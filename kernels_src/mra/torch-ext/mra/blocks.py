@@ -27,8 +27,16 @@ def pack(selection: Tensor) -> Tensor:
 
 def unpack(words: Tensor) -> Tensor:
     """int32 [..., blocks, words] -> bool [..., blocks, blocks]."""
-    bits = (words[..., None] >> _places(words)) & 1
-    return bits.flatten(-2)[..., : words.shape[-2]] != 0
+    return _bits(words, words.shape[-2])
+
+
+def unpack_tokens(words: Tensor, length: int) -> Tensor:
+    """int32 [batch, blocks], a bit for each position -> bool [batch, length]."""
+    return _bits(words, length)
+
+
+def _bits(words: Tensor, count: int) -> Tensor:
+    return ((words[..., None] >> _places(words)) & 1).flatten(-2)[..., :count] != 0
 
 
 def _places(like: Tensor) -> Tensor:

@@ -1,36 +1,49 @@
 """Argument checks, shared by the native path and the reference."""
 
 import operator
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from . import native
+from ._runtime import NO_WORK, Obstacle, check_dtype, check_floats, check_tensor, checked_once, obstacle_to, show
 from .blocks import BLOCK, MAX_BLOCKS, count_blocks
 from .masks import refuse_pairs
+from .reference import Budget
 
 MAX_LENGTH = MAX_BLOCKS * BLOCK
-_FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_QKV_AXES = ("batch", "heads", "length", "dim")
 
 
-def check_tensor(name: str, tensor: Tensor, shape: Sequence[int | str], first: Tensor | None = None) -> None:
-    """An axis that is given by name may have any size. The device must be that of the op's first operand."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected {name} as a tensor {_show(shape)}, got {type(tensor).__name__}")
-    if tensor.dim() != len(shape) or any(
-        not isinstance(wanted, str) and wanted != size for wanted, size in zip(shape, tensor.shape, strict=True)
-    ):
-        raise ValueError(f"expected {name} of shape {_show(shape)}, got {_show(tensor.shape)}; reshape it")
-    if first is not None and tensor.device != first.device:
-        raise ValueError(f"expected {name} on {first.device}, got {tensor.device}; move it there")
+@checked_once
+def check_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, selection: Tensor | None, counts: tuple[int, int, int]
+) -> tuple[Obstacle, Budget]:
+    check_floats("q", q, ("batch", "heads", "length", "dim"))
+    batch, heads, length, dim = q.shape
+    for name, tensor in (("k", k), ("v", v)):
+        check_tensor(name, tensor, q.shape, q)
+        check_dtype(name, tensor, [q.dtype], "cast it like q")
+    if mask is not None:
+        refuse_pairs(mask, batch, length)
+        check_tensor("mask", mask, (batch, length), q)
+    if dim == 0:
+        raise ValueError(f"expected a head size of at least 1, got q of shape {show(q.shape)}")
+    if length > MAX_LENGTH:
+        raise ValueError(f"expected at most {MAX_LENGTH} positions, got {length}; split the sequence")
+    if selection is not None:
+        check_tensor("selection", selection, (batch, heads, count_blocks(length), count_blocks(length)), q)
+        check_dtype("selection", selection, [torch.bool], "see mra_select_blocks")
+    # Counts beyond these limits mean the same as the limits.
+    budget = (
+        min(checked_count("num_blocks", counts[0]), MAX_BLOCKS**2),
+        min(checked_count("first_n_blocks", counts[1]), MAX_BLOCKS),
+        min(checked_count("diagonal_n_blocks", counts[2]), 2 * MAX_BLOCKS),
+    )
 
-
-def check_dtype(name: str, tensor: Tensor, first: Tensor | None = None) -> None:
-    if tensor.dtype not in _FLOAT_DTYPES:
-        raise TypeError(f"expected {name} in float32, bfloat16, float16 or float64, got {tensor.dtype}; cast it")
-    if first is not None and tensor.dtype != first.dtype:
-        raise TypeError(f"expected {name} in {first.dtype} like the first operand, got {tensor.dtype}; cast it")
+    obstacle = NO_WORK if q.numel() == 0 else obstacle_to(native.DTYPES, q, k, v, mask, selection)
+    if obstacle is None and dim > native.MAX_DIM:
+        obstacle = f"the kernels take head sizes of at most {native.MAX_DIM}; use more and smaller heads"
+    return obstacle, budget
 
 
 def checked_count(name: str, count: int) -> int:
@@ -42,34 +55,3 @@ def checked_count(name: str, count: int) -> int:
     if count < 0:
         raise ValueError(f"expected {name} of at least 0, got {count}")
     return count
-
-
-def check_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-    """A short forward pass takes about as long as its Python, so the usual case is told by few comparisons."""
-    if not isinstance(q, Tensor) or q.dim() != len(_QKV_AXES):
-        check_tensor("q", q, _QKV_AXES)
-    check_dtype("q", q)
-    shape, dtype, device = q.shape, q.dtype, q.device
-    for name, tensor in (("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor) or tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-            check_tensor(name, tensor, shape, q)
-            check_dtype(name, tensor, q)
-    batch, _, length, dim = shape
-    if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (batch, length) or mask.device != device):
-        refuse_pairs(mask, batch, length)
-        check_tensor("mask", mask, (batch, length), q)
-    if dim == 0:
-        raise ValueError(f"expected a head size of at least 1, got q of shape {_show(shape)}")
-    if length > MAX_LENGTH:
-        raise ValueError(f"expected at most {MAX_LENGTH} positions, got {length}; split the sequence")
-
-
-def check_selection(selection: Tensor, q: Tensor) -> None:
-    blocks = count_blocks(q.shape[2])
-    check_tensor("selection", selection, (*q.shape[:2], blocks, blocks), q)
-    if selection.dtype != torch.bool:
-        raise TypeError(f"expected selection in torch.bool, got {selection.dtype}; see mra_select_blocks")
-
-
-def _show(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(str(size) for size in shape)}]"

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ._runtime import is_transformed, read_values
+
 _HIDING = -100  # an additive mask hides a position with this or less
 _MIXED = (
     "expected a mask that is nonzero for a token, or an additive one of 0 for a token and -100 or less for padding, "
@@ -20,22 +22,15 @@ def refuse_pairs(mask: object, batch: int, length: int) -> None:
 
 def tokens_of(mask: Tensor) -> Tensor:
     """[batch, length] in any dtype but bool -> bool."""
-    if not mask.is_floating_point():
-        # On a GPU this check would take more launches than the attention does.
-        if _is_readable(mask) and mask.dtype.is_signed and (mask <= _HIDING).any():
-            raise ValueError("expected an additive mask in a float dtype, got one of integers; pass `mask == 0`")
+    if not mask.dtype.is_signed:
         return mask != 0
-
     zero, hidden = mask == 0, mask <= _HIDING
-    # Zeros alone are an additive mask without padding. Read the other way, the whole batch would have no token.
     additive = (zero | hidden).all()
     valid = additive | (mask > _HIDING).all()
-    if not _is_readable(mask):
-        torch._assert_async(valid, _MIXED)
-    elif not valid:
+    verdict = read_values(valid) if mask.is_cpu else None
+    if verdict is False:
         raise ValueError(_MIXED)
-    return zero == additive
-
-
-def _is_readable(mask: Tensor) -> bool:
-    return mask.is_cpu and not torch.compiler.is_compiling()
+    if verdict is None and not is_transformed():  # an assertion can't be mapped over
+        torch._assert_async(valid, _MIXED)
+    # Float zeros alone are an additive mask without padding, and integer zeros a tokenizer's mask without tokens.
+    return zero == (additive if mask.is_floating_point() else hidden.any())

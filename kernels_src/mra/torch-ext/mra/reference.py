@@ -3,13 +3,13 @@
 mra.h states the arithmetic. Here a "tile" is a selected pair of blocks, and only tiles are computed token by token.
 """
 
-import contextlib
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._runtime import read_values, without_autocast
 from .blocks import BLOCK, count_blocks
 
 Budget = tuple[int, int, int]  # num_blocks, first_n_blocks, diagonal_n_blocks
@@ -17,15 +17,11 @@ EPSILON = 1e-6
 PRIOR_BONUS = 5e3
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
-
-
 def mra_select_blocks(q: Tensor, k: Tensor, mask: Tensor | None, budget: Budget, scale: float) -> Tensor:
     tokens = _tokens(q, mask)
     if q.numel() == 0:
         return tokens.new_zeros((*q.shape[:2], tokens.shape[2], tokens.shape[2]))
-    with without_autocast(q.device):
+    with without_autocast(q):
         mean_q, mean_k = _marked_means(_blocks(q, tokens), tokens), _marked_means(_blocks(k, tokens), tokens)
         return _select(_coarse(mean_q, mean_k, tokens, scale), tokens, budget, _is_spoilt(mean_q, mean_k))
 
@@ -44,7 +40,7 @@ def mra_attention(
         return q + k + v
     length, dtype, tokens = q.shape[2], q.dtype, _tokens(q, mask)
     q, k, v = _blocks(q, tokens), _blocks(k, tokens), _blocks(v, tokens)
-    with without_autocast(q.device):
+    with without_autocast(q):
         mean_q, mean_k, mean_v = _marked_means(q, tokens), _marked_means(k, tokens), _means(v, tokens)
         coarse, spoilt = _coarse(mean_q, mean_k, tokens, scale), _is_spoilt(mean_q, mean_k)
         k = k + 0 * mean_k.detach()[..., None, :]  # a spoilt key could have a logit of -inf, and drop out unseen
@@ -155,10 +151,8 @@ def _select(coarse: Tensor, tokens: Tensor, budget: Budget, spoilt: Tensor) -> T
 
 def _most_tiles(selection: Tensor) -> int:
     """A bound on the tiles of a head. It is tight only where the selection can be read."""
-    capturing = selection.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-    if capturing or torch.compiler.is_compiling() or selection.is_meta:
-        return selection.shape[-1] ** 2
-    return int(selection.sum((2, 3)).max())
+    most = read_values(selection.sum((2, 3)).max())
+    return selection.shape[-1] ** 2 if most is None else most
 
 
 def _list_tiles(selection: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:

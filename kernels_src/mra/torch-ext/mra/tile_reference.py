@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .reference import without_autocast
+from ._runtime import is_transformed, read_values, without_autocast
 
 MAX_OF_NOTHING = -1e5
 
@@ -22,13 +22,13 @@ def index_max(values: Tensor, indices: Tensor, query_blocks: int, key_blocks: in
 
 def mm_to_sparse(queries: Tensor, keys: Tensor, indices: Tensor) -> Tensor:
     rows, columns = _split(indices, queries.shape[1], keys.shape[1])
-    with without_autocast(queries.device):
+    with without_autocast(queries):
         return _take(keys, columns).mT @ _take(queries, rows)
 
 
 def sparse_dense_mm(sparse: Tensor, indices: Tensor, dense: Tensor, query_blocks: int) -> Tensor:
     rows, columns = _split(indices, query_blocks, dense.shape[1])
-    with without_autocast(sparse.device):
+    with without_autocast(sparse):
         return _add_up(_take(dense, columns) @ sparse, rows, query_blocks)
 
 
@@ -46,7 +46,8 @@ def _split(indices: Tensor, query_blocks: int, key_blocks: int) -> tuple[Tensor,
     """The query block and the key block of each tile."""
     indices, pairs, step = indices.long(), query_blocks * key_blocks, max(key_blocks, 1)
     in_range = (indices >= 0) & (indices < pairs)
-    if indices.is_cpu:
+    # vmap has no rule for an assertion.
+    if indices.is_cpu and (not is_transformed() or read_values(in_range.all()) is False):
         advice = "expected indices from 0 to query_blocks * key_blocks - 1, got one outside that range"
         torch._assert_async(in_range.all(), advice)
     return torch.where(in_range, indices // step, query_blocks), torch.where(in_range, indices % step, key_blocks)

@@ -1,19 +1,29 @@
 """The causal depthwise convolution: checks its arguments and picks the way to run them."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from . import conv_autograd, conv_reference, native
-from ._ops import ops
-from .arguments import autocast_dtype, cast, check_axes, check_floats, needs_gradient, show
+from . import conv_autograd, conv_reference
+from ._runtime import (
+    KERNEL_FLOATS,
+    NO_WORK,
+    Obstacle,
+    autocast,
+    check_floats,
+    check_tensor,
+    checked_once,
+    mark_written,
+    needs_gradient,
+    obstacle_to,
+    runs_natively,
+    show,
+    without_autocast,
+)
 from .mimo_checks import check_boundaries
 
 MAX_WIDTH = 4  # kTaps in conv.h
-_TOO_WIDE = f"the kernels take a width of at most {MAX_WIDTH}"
-_DOUBLE = "the kernels take float32, bfloat16 and float16, got an argument in float64; cast it"
 
 _Convolve = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, bool], Tensor]
 
@@ -27,64 +37,70 @@ def causal_conv1d(
     state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    """x [B, C, T] and weight [C, W] give y [B, C, T], whose channels are adjacent. `state` is updated in place."""
-    _check(x, weight, bias, activation, state)
-    device_type, x = x.device.type, x.mT
-    boundaries = None
+    """A depthwise convolution in which each token sees itself and the W - 1 before it.
+
+    Args:
+        x: [B, C, T]. It is copied first unless its channels are adjacent in memory, as in a projection's output.
+        weight, bias: [C, W] and [C], each in any floating-point dtype. The native kernels take W up to 4.
+        activation: None, or "silu", also called "swish".
+        state: [B, C, W - 1 or more], the inputs before x, the oldest first. It is updated in place. By default zero.
+        cu_seqlens: the boundaries of packed sequences, as for `mimo_scan`.
+
+    Returns:
+        y [B, C, T] with adjacent channels, in the dtype of x, or autocast's.
+    """
+    (x,) = autocast(x)
+    obstacle = _check(x, weight, bias, activation, state)
+    if state is not None and not state.is_contiguous():
+        _check_writable(state)
+    x, boundaries = x.mT, None
     if cu_seqlens is not None:
         check_boundaries(cu_seqlens, x)
         boundaries = cu_seqlens if cu_seqlens.dim() == 2 else cu_seqlens[None]
-    autocast = autocast_dtype(device_type)
-    if autocast is not None:
-        x = cast(x, autocast)
-    if x.numel() == 0:  # It depends on the parameters, so that each gets a gradient of zero.
+    if obstacle == NO_WORK:  # The result depends on the parameters, so that each gets a gradient of zero.
         return (x * (weight.sum() + (0 if bias is None else bias.sum())).to(x.dtype)).mT
 
     operands = (x, weight, bias, boundaries, activation is not None)
-    is_native = native.takes("causal_conv1d", device_type, x.dtype, _obstacle(weight, bias, state))
-    convolve = conv_autograd.convolve if is_native else conv_reference.convolve
+    natively = runs_natively("causal_conv1d", obstacle)
+    convolve = conv_autograd.convolve if natively else conv_reference.convolve
     if state is None:
         return convolve(*operands).mT
-    if not is_native or needs_gradient((x, weight, bias, state)):
+    if not natively or needs_gradient(x, weight, bias, state):
         return _after_state(convolve, state, *operands).mT
-    y: Tensor = ops.causal_conv1d_update.default(*operands, state)
-    if not torch.compiler.is_compiling():  # Autograd doesn't see the op write, and would use a saved state.
-        torch.autograd.graph.increment_version(state)
-    return y.mT
+    mark_written(state)
+    return conv_autograd.causal_conv1d_update(*operands, state).mT
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, state: Tensor | None) -> None:
-    check_axes("x", x, ("batch", "channels", "length"))
-    check_axes("weight", weight, ("channels", "width"))
-    (batch, channels, _), width, device = x.shape, weight.shape[1], x.device
-    check_floats("x", x, x.shape, device)
+@checked_once
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, state: Tensor | None) -> Obstacle:
+    check_floats("x", x, ("batch", "channels", "length"))
+    check_floats("weight", weight, ("channels", "width"), x)
+    (batch, channels, _), width = x.shape, weight.shape[1]
     if weight.shape[0] != channels or width == 0:
         raise ValueError(
             f"expected x [batch, channels, length] and weight [channels, width of 1 or more], got {show(x.shape)} "
             f"and {show(weight.shape)}; pass a projection's output as x.mT"
         )
-    check_floats("weight", weight, weight.shape, device)
     if bias is not None:
-        check_floats("bias", bias, (channels,), device)
+        check_floats("bias", bias, (channels,), x)
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"expected activation None, 'silu' or 'swish', got {activation!r}; apply it to the result")
-    if state is None:
-        return
-    check_axes("state", state, ("batch", "channels", "slots"))
-    check_floats("state", state, (batch, channels, max(state.shape[2], width - 1)), device)
-    if not state.is_contiguous() and any(
-        n > 1 and step == 0 for n, step in zip(state.shape, state.stride(), strict=True)
-    ):
+    if state is not None:
+        check_tensor("state", state, ("batch", "channels", "slots"))
+        check_floats("state", state, (batch, channels, max(state.shape[2], width - 1)), x)
+
+    if x.numel() == 0:
+        return NO_WORK
+    if width > MAX_WIDTH:
+        return f"the kernels take a width of at most {MAX_WIDTH}"
+    if any(tensor is not None and tensor.dtype == torch.float64 for tensor in (weight, bias, state)):
+        return "the kernels take float32, bfloat16 and float16, got an argument in float64; cast it"
+    return obstacle_to(KERNEL_FLOATS, x, weight, bias, state)
+
+
+def _check_writable(state: Tensor) -> None:
+    if any(size > 1 and step == 0 for size, step in zip(state.shape, state.stride(), strict=True)):
         raise ValueError("expected a state that can be updated in place, got an expanded one; clone it")
-
-
-def _obstacle(weight: Tensor, bias: Tensor | None, state: Tensor | None) -> str | None:
-    if weight.shape[1] > MAX_WIDTH:
-        return _TOO_WIDE
-    for tensor in (weight, bias, state):
-        if tensor is not None and tensor.dtype == torch.float64:
-            return _DOUBLE
-    return None
 
 
 def _after_state(
@@ -99,7 +115,7 @@ def _after_state(
     """Puts the state's tokens before the row's, so that autograd can follow them and the update."""
     length, slots = x.shape[1], state.shape[2]
     dtype = torch.promote_types(x.dtype, state.dtype)
-    with torch.autocast(x.device.type, enabled=False) if autocast_dtype(x.device.type) else nullcontext():
+    with without_autocast(x):
         joined = torch.cat([state.mT.to(dtype).contiguous(), x.to(dtype)], 1)
     if boundaries is None:
         latest = joined[:, length:]

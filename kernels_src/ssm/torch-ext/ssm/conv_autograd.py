@@ -1,20 +1,28 @@
-"""The native convolution, bare or as an autograd node, and the shapes of its results for tracing. x is [B, T, C]."""
+"""The convolution's native ops, each given by the shapes of its results, and their autograd node. x is [B, T, C]."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from . import native
-from ._ops import add_op_namespace_prefix, ops
-from .arguments import needs_gradient
+from . import conv_reference
+from ._runtime import differentiable, native_op
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Tensor | None, silu: bool) -> Tensor:
-    run = _Convolve.apply if needs_gradient((x, weight, bias)) else ops.causal_conv1d.default
-    y: Tensor = run(x, weight, bias, boundaries, silu)
-    return y
+@native_op
+def causal_conv1d(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@native_op
+def causal_conv1d_update(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@native_op
+def causal_conv1d_backward(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    grad_bias = weight.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+    return x.new_empty(x.shape), weight.new_empty(weight.shape), grad_bias
 
 
 class _Convolve(torch.autograd.Function):
@@ -26,28 +34,17 @@ class _Convolve(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, boundaries)
         ctx.silu = silu
-        y: Tensor = ops.causal_conv1d.default(x, weight, bias, boundaries, silu)
-        return y
+        return causal_conv1d(x, weight, bias, boundaries, silu)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, boundaries = ctx.saved_tensors
-        grad_x, grad_weight, grad_bias = ops.causal_conv1d_backward.default(
-            x, weight, bias, boundaries, ctx.silu, grad_y
-        )
+        grad_x, grad_weight, grad_bias = causal_conv1d_backward(x, weight, bias, boundaries, ctx.silu, grad_y)
         return grad_x, grad_weight, None if bias is None else grad_bias, None, None
 
-
-def _like_x(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _gradients(x: Tensor, weight: Tensor, bias: Tensor | None, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return _like_x(x), _like_x(weight), weight.new_empty(0) if bias is None else _like_x(bias)
+    @staticmethod
+    def replay(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, boundaries: Tensor | None) -> Tensor:
+        return conv_reference.convolve(x, weight, bias, boundaries, ctx.silu)
 
 
-if native.DEVICE_TYPE is not None:
-    torch.library.register_fake(add_op_namespace_prefix("causal_conv1d"), _like_x)
-    torch.library.register_fake(add_op_namespace_prefix("causal_conv1d_update"), _like_x)
-    torch.library.register_fake(add_op_namespace_prefix("causal_conv1d_backward"), _gradients)
+convolve = differentiable("causal_conv1d", _Convolve, causal_conv1d)

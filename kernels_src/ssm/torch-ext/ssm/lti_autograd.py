@@ -1,16 +1,38 @@
-"""The native time-invariant scans as autograd nodes, and the shapes of their results for tracing."""
+"""The time-invariant scans' native ops, each given by the shapes of its results, and their autograd nodes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from . import native
-from ._ops import add_op_namespace_prefix, ops
+from . import lti_reference
+from ._runtime import differentiable, native_op
 
 
-class LtiScan(torch.autograd.Function):
+@native_op
+def lti_scan(u: Tensor, a: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return u.new_empty(u.shape), a.new_empty(*u.shape[1:3], a.shape[1])
+
+
+@native_op
+def lti_scan_backward(u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    heads = u.shape[1] if others[-1] else 0
+    grads = [tensor.new_empty(heads, *tensor.shape[1:]) for tensor in (a, b, c, d)]
+    return u.new_empty(u.shape), *grads, a.new_empty(*u.shape[1:3], a.shape[1])
+
+
+@native_op
+def diagonal_scan(a: Tensor, drive: Tensor, *_: Any) -> Tensor:
+    return drive.new_empty(drive.shape)
+
+
+@native_op
+def diagonal_scan_backward(a: Tensor, states: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    one_step = (states.shape[0], *states.shape[2:])
+    return a.new_empty(one_step), a.new_empty(states.shape), a.new_empty(one_step)
+
+
+class _LtiScan(torch.autograd.Function):
     """No state is saved: the backward pass computes them again."""
 
     @staticmethod
@@ -18,54 +40,61 @@ class LtiScan(torch.autograd.Function):
         ctx: Any, u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(u, a, b, c, d, state)
-        y, last = ops.lti_scan.default(u, a, b, c, d, state)
+        y, last = lti_scan(u, a, b, c, d, state)
         return y, last
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_y: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        grads = ops.lti_scan_backward.default(*ctx.saved_tensors, grad_y, grad_last, any(needed[1:5]))
+        grads = lti_scan_backward(*ctx.saved_tensors, grad_y, grad_last, any(needed[1:5]))
         return tuple(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True))
 
+    @staticmethod
+    def replay(ctx: Any, *saved: Any) -> tuple[Tensor, Tensor]:
+        return lti_reference.lti_scan(*saved)
 
-class DiagonalScan(torch.autograd.Function):
+
+class _DiagonalScan(torch.autograd.Function):
     """Every tensor is real, and ends in an axis of one or two parts."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, drive: Tensor, state: Tensor | None, reverse: bool) -> Tensor:
-        states: Tensor = ops.diagonal_scan.default(a, drive, state, reverse)
+        states = diagonal_scan(a, drive, state, reverse)
         ctx.save_for_backward(a, states, state)
         ctx.reverse = reverse
         return states
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_states: Tensor) -> tuple[Tensor | None, ...]:
         a, states, state = ctx.saved_tensors
-        grad_a, grad_drive, grad_state = ops.diagonal_scan_backward.default(a, states, state, grad_states, ctx.reverse)
+        grad_a, grad_drive, grad_state = diagonal_scan_backward(a, states, state, grad_states, ctx.reverse)
         return grad_a.sum_to_size(a.shape), grad_drive, None if state is None else grad_state, None
 
-
-def _lti_scan(u: Tensor, a: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return u.new_empty(u.shape), a.new_empty(*u.shape[1:3], a.shape[1])
-
-
-def _lti_scan_backward(u: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, *others: object) -> tuple[Tensor, ...]:
-    heads = u.shape[1] if others[-1] else 0
-    grad_u, grad_state = _lti_scan(u, a)
-    return grad_u, *(tensor.new_empty(heads, *tensor.shape[1:]) for tensor in (a, b, c, d)), grad_state
-
-
-def _diagonal_scan(a: Tensor, drive: Tensor, *_: object) -> Tensor:
-    return drive.new_empty(drive.shape)
-
-
-def _diagonal_scan_backward(a: Tensor, states: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    one_step = (states.shape[0], *states.shape[2:])
-    return a.new_empty(one_step), a.new_empty(states.shape), a.new_empty(one_step)
+    @staticmethod
+    def plain_backward(ctx: Any, grad_states: Tensor) -> tuple[Tensor | None, ...]:
+        a, states, state = ctx.saved_tensors
+        grad_a, grad_drive, grad_state = lti_reference.diagonal_scan_backward(
+            from_parts(a)[:, None],
+            from_parts(states),
+            None if state is None else from_parts(state),
+            from_parts(grad_states),
+            ctx.reverse,
+        )
+        return (
+            to_parts(grad_a).sum_to_size(a.shape),
+            to_parts(grad_drive),
+            None if state is None else to_parts(grad_state),
+            None,
+        )
 
 
-if native.DEVICE_TYPE is not None:
-    for _fake in (_lti_scan, _lti_scan_backward, _diagonal_scan, _diagonal_scan_backward):
-        torch.library.register_fake(add_op_namespace_prefix(_fake.__name__[1:]), _fake)
+def to_parts(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.unsqueeze(-1)
+
+
+def from_parts(parts: Tensor) -> Tensor:
+    return torch.view_as_complex(parts.contiguous()) if parts.shape[-1] == 2 else parts.squeeze(-1)
+
+
+scan_system = differentiable("lti_scan", _LtiScan, lti_scan)
+scan_diagonal = differentiable("diagonal_scan", _DiagonalScan, diagonal_scan)

@@ -24,6 +24,16 @@ def diagonal_scan(a: Tensor, drive: Tensor, state: Tensor | None, reverse: bool)
     return _from_zero(a, torch.cat([first, drive[..., 1:, :]], -2))
 
 
+def diagonal_scan_backward(
+    a: Tensor, states: Tensor, state: Tensor | None, grad_states: Tensor, reverse: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of each sequence's `a`, of the drive and of the first state, from the scan's result."""
+    grad_drive = diagonal_scan(a.conj(), grad_states, None, not reverse)
+    first = torch.zeros_like(states[:, :1]) if state is None else state[:, None]
+    before = torch.cat([states[:, 1:], first] if reverse else [first, states[:, :-1]], 1)
+    return (grad_drive * before.conj()).sum(1), grad_drive, a[:, 0].conj() * grad_drive[:, -1 if reverse else 0]
+
+
 def _from_zero(a: Tensor, drive: Tensor) -> Tensor:
     """Two steps make one with the square of `a`. That gives the states at odd times, and they give the others."""
     if drive.shape[-2] < 2:
@@ -32,5 +42,5 @@ def _from_zero(a: Tensor, drive: Tensor) -> Tensor:
     odd = _from_zero(a * a, factor * drive[..., 0 : 2 * pairs : 2, :] + drive[..., 1::2, :])
     states = drive.clone()
     states[..., 1::2, :] = odd
-    states[..., 2::2, :] += factor * odd[..., : (drive.shape[-2] - 1) // 2, :]
+    states[..., 2::2, :] += factor * odd.narrow(-2, 0, (drive.shape[-2] - 1) // 2)
     return states

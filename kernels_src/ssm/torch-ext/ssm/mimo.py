@@ -6,11 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import mimo_fakes, mimo_fitting, mimo_reference, native  # noqa: F401 (the first registers itself)
-from ._ops import ops
-from .arguments import autocast_dtype, cast, needs_gradient
+from . import mimo_fitting, mimo_native, mimo_reference
+from ._runtime import (
+    DEVICE_TYPE,
+    NO_WORK,
+    Obstacle,
+    autocast,
+    checked_once,
+    is_transformed,
+    mark_written,
+    needs_gradient,
+    runs_natively,
+    without_autocast,
+)
 from .mimo_autograd import NO_GRADIENT, WithoutGradient
-from .mimo_checks import check_boundaries, check_inputs, check_same_dtype, check_updatable, checked_state
+from .mimo_checks import check_boundaries, check_inputs, check_same_dtype, check_state, check_updatable
 from .mimo_operands import Inputs, MimoState
 from .mimo_sequences import Scanner, scan_with
 
@@ -38,32 +48,52 @@ def mimo_scan(
     state: Sequence[Tensor] | None = None,
     cu_seqlens: Tensor | None = None,
     return_state: bool = False,
-) -> Tensor | tuple[Tensor, MimoState]:
-    """The selective scan of Mamba-3, and of Mamba-2 as its simplest case. `Inputs` has the shapes.
+) -> Any:
+    """The selective scan of Mamba-3, and of Mamba-2 as its simplest case.
 
-    Returns y [B, T, H, P], and with `return_state` also the state after the last token.
+    The sizes are batch B, length T, heads H, width P, rank R, groups G, states N and angles K.
+
+    Args:
+        x: [B, T, H, P], the values.
+        b, c: [B, T, R, G, N], which write and read the state, in the dtype of x. G divides H.
+        dt, log_decay: [B, T, H], the step and the logarithm of the decay, which is at most 0.
+        trap: [B, T, H], the logit of a token's share of its step. The token before has the rest, or without it none.
+        omega: [B, T, H, K]. Each token turns K pairs of columns of b and c further by `pi * tanh(omega) * dt`.
+        z: [B, T, H, P], the gate, in the dtype of x.
+        b_bias, c_bias: [H, R, N], added before the rotation.
+        w_x, w_z, w_o: [H, R, P], which take x and z to each rank, and the ranks to y. Absent means 1.
+        skip: [H], the weight with which each rank's values pass the state by.
+        norm_w: [H, P], the weight of an RMS norm of each rank's output, before the gate.
+        pairing: angle j turns columns j and j + N / 2 if "split", and 2j and 2j + 1 if "adjacent".
+        state: a `MimoState` to go on from. It is not changed.
+        cu_seqlens: the boundaries of packed sequences, from 0 on: [S + 1] for a batch of 1, or [B, S + 1].
+            Positions from the last boundary on are unused. `state` is that of a row's first sequence that has tokens,
+            and the returned one that of its last.
+        return_state: whether to return the state after the last token too.
+
+    Returns:
+        y [B, T, H, P] in the dtype of x, or autocast's; with `return_state`, y and a `MimoState`.
     """
-    device_type = x.device.type if isinstance(x, Tensor) else "meta"
-    autocast = autocast_dtype(device_type)
-    if autocast is not None:
-        x, b, c, z = (cast(tensor, autocast) for tensor in (x, b, c, z))
+    x, b, c, z = autocast(x, b, c, z)
     inputs = Inputs(x, b, c, dt, log_decay, trap, omega, z, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w)
+    obstacle = _check_scan(inputs, pairing, state)
+    if cu_seqlens is not None:
+        check_boundaries(cu_seqlens, x)
+    inputs, carried = _without_empty_omega(inputs), None if state is None else MimoState(*state)
+    scanner: Scanner = mimo_fitting.scan if runs_natively("mimo_scan", obstacle) else mimo_reference.scan
+    with without_autocast(x):
+        y, last = scan_with(scanner, inputs, pairing, carried, cu_seqlens, bool(return_state))
+    return y if last is None else (y, last)
+
+
+@checked_once
+def _check_scan(inputs: Inputs, pairing: str, state: Sequence[Tensor] | None) -> Obstacle:
     check_inputs(inputs, pairing, ("batch", "length"))
     check_same_dtype(inputs)
     inputs = _without_empty_omega(inputs)
-    carried = None if state is None else checked_state(state, inputs)
-    if cu_seqlens is not None:
-        check_boundaries(cu_seqlens, x)
-
-    scanner: Scanner = mimo_fitting.scan
-    if x.numel() > 0 and not native.takes("mimo_scan", device_type, x.dtype, mimo_fitting.scan_obstacle(inputs)):
-        scanner = mimo_reference.scan
-    if autocast is None:
-        y, last = scan_with(scanner, inputs, pairing, carried, cu_seqlens, bool(return_state))
-    else:
-        with torch.autocast(device_type, enabled=False):
-            y, last = scan_with(scanner, inputs, pairing, carried, cu_seqlens, bool(return_state))
-    return y if last is None else (y, last)
+    if state is not None:
+        check_state(state, inputs)
+    return NO_WORK if inputs.x.numel() == 0 else mimo_fitting.scan_obstacle(inputs)
 
 
 def mimo_step(
@@ -86,54 +116,52 @@ def mimo_step(
     norm_w: Tensor | None = None,
     pairing: str = "split",
 ) -> Tensor:
-    """One token of `mimo_scan`, without the axis T. Updates the state in place, and returns y [B, H, P]."""
-    device_type = x.device.type if isinstance(x, Tensor) else "meta"
-    autocast = autocast_dtype(device_type)
-    if autocast is not None:
-        x = cast(x, autocast)
+    """One token of `mimo_scan`: the same arguments without the axis T, in any mix of dtypes.
+
+    Updates `state` in place, and returns y [B, H, P] in the dtype of x, or autocast's. It has no gradient.
+    """
+    (x,) = autocast(x)
     tensors = (x, b, c, dt, log_decay, trap, omega, z, b_bias, c_bias, w_x, w_z, w_o, skip, norm_w)
-    if torch.compiler.is_compiling():
-        y = _checked_step(Inputs(*tensors), state, pairing, device_type)
-        if needs_gradient(tensors):
+    if torch.compiler.is_compiling() or is_transformed():
+        y = _checked_step(Inputs(*tensors), state, pairing)
+        if needs_gradient(*tensors) and not is_transformed():
             raise RuntimeError(NO_GRADIENT)
         return y
     if not torch.is_grad_enabled():
-        return _step(tensors, state, pairing, device_type)
+        return _step(tensors, state, pairing)
     with torch.no_grad():
-        y = _step(tensors, state, pairing, device_type)
-    return WithoutGradient.apply(y, *tensors, *state) if needs_gradient((*tensors, *state)) else y
+        y = _step(tensors, state, pairing)
+    return WithoutGradient.apply(y, *tensors, *state) if needs_gradient(*tensors, *state) else y
 
 
-def _step(tensors: Any, state: Sequence[Tensor], pairing: str, device_type: str) -> Tensor:
-    """The checks in Python would take longer than the kernel. The op makes the same ones before it changes anything."""
-    if device_type == native.DEVICE_TYPE:
+def _step(tensors: Any, state: Sequence[Tensor], pairing: str) -> Tensor:
+    """Even to look the checks up takes longer than the kernel. The op makes them all before it changes anything."""
+    if isinstance(tensors[0], Tensor) and tensors[0].device.type == DEVICE_TYPE:
         try:
-            y: Tensor = ops.mimo_step.default(*tensors, *state, _SPLIT_PAIRS[pairing])
+            y = mimo_native.mimo_step(*tensors, *state, _SPLIT_PAIRS[pairing])
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError, KeyError):
             pass
         else:
-            # Autograd doesn't see the op write, and would use a saved state that has changed.
-            torch.autograd.graph.increment_version([part for part in state if part is not None])
+            mark_written(*state)
             return y
-    return _checked_step(Inputs(*tensors), state, pairing, device_type)
+    return _checked_step(Inputs(*tensors), state, pairing)
 
 
-def _checked_step(inputs: Inputs, state: Sequence[Tensor], pairing: str, device_type: str) -> Tensor:
+def _checked_step(inputs: Inputs, state: Sequence[Tensor], pairing: str) -> Tensor:
     check_inputs(inputs, pairing, ("batch",))
     inputs = _without_empty_omega(inputs)
-    carried = checked_state(state, inputs)
+    check_state(state, inputs)
+    carried = MimoState(*state)
     check_updatable(carried, inputs.x)
     if inputs.x.numel() == 0:
         return inputs.x.clone()
-    y: Tensor
-    if native.takes("mimo_step", device_type, inputs.x.dtype, mimo_fitting.step_obstacle(inputs, carried)):
-        y = ops.mimo_step.default(*inputs, *carried, pairing == "split")
-    elif autocast_dtype(device_type) is None:
-        y = mimo_reference.step(inputs, carried, pairing)
-    else:
-        with torch.autocast(device_type, enabled=False):
-            y = mimo_reference.step(inputs, carried, pairing)
-    return y
+    if runs_natively("mimo_step", mimo_fitting.step_obstacle(inputs, carried)):
+        mark_written(*carried)
+        return mimo_native.mimo_step(*inputs, *carried, pairing == "split")
+    with without_autocast(inputs.x):
+        return mimo_reference.step(inputs, carried, pairing)
 
 
 def _without_empty_omega(inputs: Inputs) -> Inputs:

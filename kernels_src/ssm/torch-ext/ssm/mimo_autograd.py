@@ -4,26 +4,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ._ops import ops
-from .arguments import needs_gradient
+from . import mimo_native, mimo_reference
+from ._runtime import allow_missing_grads, differentiable, needs_gradient
 from .mimo_operands import Recurrence, Scanned
 
 _OPERANDS = Recurrence._fields.index("omega")  # the fields before it go to the scan op as they are
 
+Options = tuple[bool, int, bool]  # whether pairs are split, the width that the norm has, and whether U is wanted
+
 
 def scan(terms: Recurrence, pairing: str, want_last: bool, norm_width: int) -> Scanned:
-    options = (pairing == "split", norm_width, want_last)
-    if not needs_gradient(terms):
-        return Scanned(*_forward(terms, *options, False)[0])
-    tensors: Any = terms
-    if torch.compiler.is_compiling():  # Dynamo refuses a node that gets one tensor twice
-        tensors = [None if tensor is None else tensor.view_as(tensor) for tensor in terms]
-    return Scanned(*_Scan.apply(*options, *tensors))
+    *tensors, start, first, restarts = terms
+    if first is not None and needs_gradient(*terms):  # they are saved, and a step may overwrite the caller's
+        start, first = None if start is None else start.clone(), first.clone()
+    return Scanned(*_scan(*tensors, start, first, restarts, (pairing == "split", norm_width, want_last)))
 
 
-def _operands(terms: Recurrence) -> tuple[Tensor | None, ...]:
+def _operands(terms: Recurrence) -> tuple[Any, ...]:
     now, later = (terms.dt, terms.dt) if terms.now is None else (terms.now, terms.later)
     return terms.x, terms.z, terms.b, terms.c, terms.log_decay, now, later, *terms[7:_OPERANDS]
 
@@ -34,8 +32,8 @@ def _forward(
     """The fields of `Scanned` that are there, the phases and the checkpoints."""
     phases = None
     if terms.omega is not None:
-        phases = ops.mimo_phases.default(terms.omega, terms.dt, terms.start, terms.restarts)
-    y, last, checkpoints = ops.mimo_scan.default(
+        phases = mimo_native.mimo_phases(terms.omega, terms.dt, terms.start, terms.restarts)
+    y, last, checkpoints = mimo_native.mimo_scan(
         *_operands(terms), phases, split, norm_width, terms.first, want_last, want_checkpoints
     )
     if not want_last:
@@ -59,49 +57,62 @@ def _add_to_last_sequence(turns: Tensor, constant: Tensor, restarts: Tensor | No
         turns.addcmul_((sequences == sequences[:, -1:]).to(turns.dtype)[..., None, None], constant[:, None])
 
 
+def _scan_without_gradient(*arguments: Any) -> tuple[Tensor, ...]:
+    options: Options = arguments[-1]
+    return _forward(Recurrence(*arguments[:-1]), *options, False)[0]
+
+
 class _Scan(torch.autograd.Function):
+    """Takes the fields of a `Recurrence`, and then the `Options`."""
+
     @staticmethod
-    def forward(ctx: Any, split: bool, norm_width: int, want_last: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        terms = Recurrence(*tensors)
-        results, phases, checkpoints = _forward(terms, split, norm_width, want_last, True)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *tensors, (split, norm_width, want_last) = arguments
+        results, phases, checkpoints = _forward(Recurrence(*tensors), split, norm_width, want_last, True)
         last = results[1].clone() if want_last and phases is not None else None  # a step may overwrite the result
-        ctx.save_for_backward(*tensors[:-3], terms.restarts, phases, checkpoints, last)
-        ctx.options = (split, norm_width, terms.start is not None, terms.first is not None)
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, phases, checkpoints, last)
+        ctx.options = split, norm_width, want_last
+        allow_missing_grads(ctx)
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         grad_y, grad_last, grad_phase = (*incoming, None, None)[:3]
-        *tensors, restarts, phases, checkpoints, last = ctx.saved_tensors
-        fields: list[Any] = [*tensors, None, None, restarts]  # of the start and the first U, only the presence matters
-        terms = Recurrence(*fields)
-        split, norm_width, has_start, has_first = ctx.options
+        *tensors, phases, checkpoints, last = ctx.saved_tensors
+        terms, (split, norm_width, _) = Recurrence(*tensors), ctx.options
+        has_first = terms.first is not None
         if grad_y is None:
             grad_y = terms.x.new_zeros(terms.x.shape[-1]).expand(terms.x.shape)
-        *grads, turns, grad_first = ops.mimo_scan_backward.default(
+        *grads, turns, grad_first = mimo_native.mimo_scan_backward(
             *_operands(terms), phases, split, norm_width, checkpoints, grad_y, grad_last, has_first
         )
 
         grad_omega = grad_dt = grad_start = None
-        if phases is not None:
+        if terms.omega is not None:
             # `turns` holds the last U and the last phase still. What they add is the same for each token they see.
             if grad_last is not None:
                 turning = _turning(grad_last, last, phases.shape[-1], split)
                 grad_phase = turning if grad_phase is None else turning + grad_phase
             if grad_phase is not None:
-                _add_to_last_sequence(turns, grad_phase, restarts)
-            if has_start:
+                _add_to_last_sequence(turns, grad_phase, terms.restarts)
+            if terms.start is not None:
                 grad_start = turns[:, 0].clone()
-            grad_omega, grad_dt = ops.mimo_phases_backward.default(terms.omega, terms.dt, turns)
+            grad_omega, grad_dt = mimo_native.mimo_phases_backward(terms.omega, terms.dt, turns)
         del turns
         if terms.now is None:
             both = grads[5].add_(grads[6])
             grad_dt = both if grad_dt is None else grad_dt.add_(both)
-        grads = [None if tensor is None else grad for tensor, grad in zip(tensors[:_OPERANDS], grads, strict=True)]
-        return None, None, None, *grads, grad_omega, grad_dt, grad_start, grad_first if has_first else None, None
+        given = [None if tensor is None else grad for tensor, grad in zip(tensors[:_OPERANDS], grads, strict=True)]
+        return *given, grad_omega, grad_dt, grad_start, grad_first if has_first else None, None, None
+
+    @staticmethod
+    def replay(ctx: Any, *saved: Any) -> tuple[Tensor, ...]:
+        split, norm_width, want_last = ctx.options
+        scanned = mimo_reference.scan(Recurrence(*saved[:-3]), "split" if split else "adjacent", want_last, norm_width)
+        return tuple(result for result in scanned if result is not None)
+
+
+_scan = differentiable("mimo_scan", _Scan, _scan_without_gradient)
 
 
 class WithoutGradient(torch.autograd.Function):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .arguments import check_axes, check_floats, show
+from ._runtime import check_dtype, check_floats, check_tensor, read_values, show
 from .mimo_operands import Inputs, MimoState, precision_for, state_shapes_for
 
 _REQUIRED = ("x", "b", "c", "dt", "log_decay")
@@ -16,10 +16,10 @@ def check_inputs(inputs: Inputs, pairing: str, leading: tuple[str, ...]) -> None
     if pairing not in ("split", "adjacent"):
         raise ValueError(f"expected pairing 'split' or 'adjacent', got {pairing!r}")
     x, b, omega = inputs.x, inputs.b, inputs.omega
-    check_axes("x", x, (*leading, "heads", "width"))
-    check_axes("b", b, (*leading, "rank", "groups", "states"))
+    check_tensor("x", x, (*leading, "heads", "width"))
+    check_tensor("b", b, (*leading, "rank", "groups", "states"))
     if omega is not None:
-        check_axes("omega", omega, (*leading, "heads", "angles"))
+        check_tensor("omega", omega, (*leading, "heads", "angles"))
     *outer, heads, width = x.shape
     rank, groups, states = b.shape[-3:]
     angles = 0 if omega is None else omega.shape[-1]
@@ -28,10 +28,9 @@ def check_inputs(inputs: Inputs, pairing: str, leading: tuple[str, ...]) -> None
     biases, weights = (heads, rank, states), (heads, rank, width)
     shapes = (values, keys, keys, scalars, scalars, scalars, (*scalars, angles), values)
     per_head = (biases, biases, weights, weights, weights, (heads,), (heads, width))
-    device = x.device
     for name, tensor, shape in zip(Inputs._fields, inputs, shapes + per_head, strict=True):
         if tensor is not None or name in _REQUIRED:
-            check_floats(name, tensor, shape, device)
+            check_floats(name, tensor, shape, x)
 
     if heads == 0 or width == 0 or rank == 0 or groups == 0 or states == 0:
         raise ValueError(
@@ -49,11 +48,11 @@ def check_inputs(inputs: Inputs, pairing: str, leading: tuple[str, ...]) -> None
 
 def check_same_dtype(inputs: Inputs) -> None:
     for name, tensor in (("b", inputs.b), ("c", inputs.c), ("z", inputs.z)):
-        if tensor is not None and tensor.dtype != inputs.x.dtype:
-            raise TypeError(f"expected {name} in {inputs.x.dtype} like x, got {tensor.dtype}; cast it")
+        if tensor is not None:
+            check_dtype(name, tensor, [inputs.x.dtype], "cast it like x")
 
 
-def checked_state(state: Sequence[Tensor], inputs: Inputs) -> MimoState:
+def check_state(state: Sequence[Tensor], inputs: Inputs) -> None:
     if not isinstance(state, (tuple, list)) or len(state) != len(MimoState._fields):
         raise TypeError(
             f"expected state as (phase, state, k_prev, x_prev), got {type(state).__name__}; make one with mimo_state"
@@ -62,34 +61,28 @@ def checked_state(state: Sequence[Tensor], inputs: Inputs) -> MimoState:
     needed = (inputs.omega is not None, True, trapezoid, trapezoid)
     for name, tensor, shape, required in zip(MimoState._fields, state, state_shapes_for(inputs), needed, strict=True):
         if tensor is not None or required:
-            check_floats(f"state.{name}", tensor, shape, inputs.x.device)
-    return MimoState(*state)
+            check_floats(f"state.{name}", tensor, shape, inputs.x)
 
 
 def check_updatable(state: MimoState, x: Tensor) -> None:
     for name, tensor in zip(MimoState._fields, state, strict=True):
-        if tensor is not None and tensor.dtype != precision_for(x):
-            raise TypeError(
-                f"expected state.{name} in {precision_for(x)}, since it is updated in place, got {tensor.dtype}; "
-                "cast it once before decoding"
+        if tensor is not None:
+            check_dtype(
+                f"state.{name}", tensor, [precision_for(x)], "it is updated in place, so cast it before decoding"
             )
 
 
 def check_boundaries(cu_seqlens: Tensor, x: Tensor) -> None:
     batch, length = x.shape[:2]
-    if not isinstance(cu_seqlens, Tensor):
-        raise TypeError(f"expected cu_seqlens as a tensor, got {type(cu_seqlens).__name__}")
-    if cu_seqlens.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"expected cu_seqlens in int32 or int64, got {cu_seqlens.dtype}; cast it")
+    check_tensor("cu_seqlens", cu_seqlens, None, x)
+    check_dtype("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
     rows = cu_seqlens.shape[0] if cu_seqlens.dim() == 2 else 1
     if cu_seqlens.dim() not in (1, 2) or rows != batch or cu_seqlens.shape[-1] == 0:
         raise ValueError(
             f"expected cu_seqlens of shape [{batch}, sequences + 1], or [sequences + 1] with a batch of 1, "
             f"got {show(cu_seqlens.shape)}; give each row its boundaries, or pack all into one row"
         )
-    if cu_seqlens.device != x.device:
-        raise ValueError(f"expected cu_seqlens on {x.device}, got {cu_seqlens.device}; move it there")
-    # Elsewhere, to read the values would be to wait for the device.
-    readable = cu_seqlens.is_cpu and not torch.compiler.is_compiling() and type(cu_seqlens) is Tensor
-    if readable and (cu_seqlens[..., 0].any() or (cu_seqlens.diff() < 0).any() or (cu_seqlens > length).any()):
+    if not cu_seqlens.is_cpu or torch.compiler.is_compiling():  # To read the values would be to wait for the device.
+        return
+    if read_values(cu_seqlens[..., 0].any() | (cu_seqlens.diff() < 0).any() | (cu_seqlens > length).any()):
         raise ValueError(f"expected cu_seqlens to rise from 0 to at most {length}, got {cu_seqlens}")

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import mimo_autograd, native
+from . import mimo_autograd
+from ._runtime import DEVICE_TYPE, KERNEL_FLOATS, Obstacle, obstacle_to
 from .mimo_operands import Inputs, MimoState, Recurrence, Scanned
 
 MAX_RANK = 8  # kMaxRank in mimo.h
@@ -24,18 +25,21 @@ class Limits(NamedTuple):
     max_step_size: int = 256
 
 
-LIMITS = Limits() if native.DEVICE_TYPE == "cuda" else None
-
-_RANK_OBSTACLE = f"the kernels take a rank of at most {MAX_RANK}"
+LIMITS = Limits() if DEVICE_TYPE == "cuda" else None
 
 
-def scan_obstacle(inputs: Inputs) -> str | None:
+def _obstacle_to_both(inputs: Inputs) -> Obstacle:
+    too_high = inputs.b.shape[-3] > MAX_RANK
+    return obstacle_to(KERNEL_FLOATS, *inputs) or (
+        f"the kernels take a rank of at most {MAX_RANK}" if too_high else None
+    )
+
+
+def scan_obstacle(inputs: Inputs) -> Obstacle:
     """Why the kernels can't run this scan."""
-    width, (rank, _, states) = inputs.x.shape[-1], inputs.b.shape[-3:]
-    if rank > MAX_RANK:
-        return _RANK_OBSTACLE
-    if LIMITS is None:
-        return None
+    width, states, obstacle = inputs.x.shape[-1], inputs.b.shape[-1], _obstacle_to_both(inputs)
+    if obstacle is not None or LIMITS is None:
+        return obstacle
     if inputs.x.dtype not in LIMITS.dtypes:
         return f"the CUDA scan takes bfloat16 and float16, got {inputs.x.dtype}; cast the model or use autocast"
     if width > LIMITS.max_width and inputs.norm_w is not None:
@@ -45,10 +49,10 @@ def scan_obstacle(inputs: Inputs) -> str | None:
     return None
 
 
-def step_obstacle(inputs: Inputs, carried: MimoState) -> str | None:
-    width, (rank, _, states) = inputs.x.shape[-1], inputs.b.shape[-3:]
-    if rank > MAX_RANK:
-        return _RANK_OBSTACLE
+def step_obstacle(inputs: Inputs, carried: MimoState) -> Obstacle:
+    width, states, obstacle = inputs.x.shape[-1], inputs.b.shape[-1], _obstacle_to_both(inputs)
+    if obstacle is not None:
+        return obstacle
     if LIMITS is not None and (width > LIMITS.max_step_size or states > LIMITS.max_step_size):
         return f"the CUDA step takes a width and a number of states of at most {LIMITS.max_step_size} each"
     if any(tensor is not None and tensor.dtype == torch.float64 for tensor in inputs):

@@ -64,16 +64,15 @@ class Scanned(NamedTuple):
 
 
 class MimoState(NamedTuple):
-    """What one call hands to the next. In a call's argument, None may stand for a part that it doesn't use."""
+    """What one call of `mimo_scan` or `mimo_step` hands to the next, in float32.
+
+    In an argument, `phase` may be None without `omega`, and `k_prev` and `x_prev` without `trap`.
+    """
 
     phase: Tensor  # [B, H, K]
     state: Tensor  # [B, H, P, N]
     k_prev: Tensor  # [B, R, H, N]
     x_prev: Tensor  # [B, H, P]
-
-
-def state_shapes(batch: int, heads: int, width: int, states: int, rank: int, angles: int) -> list[tuple[int, ...]]:
-    return [(batch, heads, angles), (batch, heads, width, states), (batch, rank, heads, states), (batch, heads, width)]
 
 
 def mimo_state(
@@ -87,15 +86,18 @@ def mimo_state(
     device: torch.device | str | None = None,
 ) -> MimoState:
     """The state before a sequence: zeros in float32."""
-    shapes = state_shapes(batch, heads, width, states, rank, angles)
-    return MimoState(*[torch.zeros(shape, dtype=torch.float32, device=device) for shape in shapes])
+
+    def zeros(*sizes: int) -> Tensor:
+        return torch.zeros(batch, *sizes, dtype=torch.float32, device=device)
+
+    return MimoState(zeros(heads, angles), zeros(heads, width, states), zeros(rank, heads, states), zeros(heads, width))
 
 
 def state_shapes_for(inputs: Inputs) -> list[tuple[int, ...]]:
-    heads, width = inputs.x.shape[-2:]
+    batch, (heads, width) = inputs.x.shape[0], inputs.x.shape[-2:]
     rank, _, states = inputs.b.shape[-3:]
     angles = 0 if inputs.omega is None else inputs.omega.shape[-1]
-    return state_shapes(inputs.x.shape[0], heads, width, states, rank, angles)
+    return [(batch, heads, angles), (batch, heads, width, states), (batch, rank, heads, states), (batch, heads, width)]
 
 
 def precision_for(x: Tensor) -> torch.dtype:

@@ -14,8 +14,11 @@ from .mimo_operands import Inputs, MimoState, Recurrence, Scanned, precision_for
 NORM_EPSILON = 1e-5
 
 
-def scan(terms: Recurrence, pairing: str, want_last: bool) -> Scanned:
-    """Matrix products within each chunk, and a loop that takes U from one chunk to the next."""
+def scan(terms: Recurrence, pairing: str, want_last: bool, norm_width: int | None = None) -> Scanned:
+    """Matrix products within each chunk, and a loop that takes U from one chunk to the next.
+
+    `norm_width` is the width before any padding with zeros.
+    """
     dtype, (batch, length, heads, width) = precision_for(terms.x), terms.x.shape
     phases = None if terms.omega is None else _phases(terms, terms.omega).to(dtype)
     keys = head_vectors(terms.b.to(dtype), terms.b_bias, phases, heads, pairing)
@@ -43,7 +46,7 @@ def scan(terms: Recurrence, pairing: str, want_last: bool) -> Scanned:
     entered = torch.einsum("bchpn,bcthrn->bcthrp", torch.stack(states[:-1], 1), q)
 
     read = within + entered * since_entry.transpose(2, 3)[..., None, None]
-    y = _output(read.flatten(1, 2)[:, :length], values, terms)
+    y = _output(read.flatten(1, 2)[:, :length], values, terms, norm_width)
     if not want_last:
         return Scanned(y)
     return Scanned(y, states[-1].contiguous(), None if phases is None else phases[:, -1].clone())
@@ -125,12 +128,12 @@ def _chunks(tensor: Tensor, size: int) -> Tensor:
     return F.pad(tensor, padding).unflatten(1, (chunks, size))
 
 
-def _output(o: Tensor, v: Tensor, inputs: Inputs | Recurrence) -> Tensor:
+def _output(o: Tensor, v: Tensor, inputs: Inputs | Recurrence, norm_width: int | None = None) -> Tensor:
     """Skip, norm, gate and the sum over the ranks: [..., H, R, P] -> [..., H, P]."""
     if inputs.skip is not None:
         o = o + inputs.skip[:, None, None] * v
     if inputs.norm_w is not None:
-        o = o * torch.rsqrt(o.square().mean(-1, keepdim=True) + NORM_EPSILON) * inputs.norm_w[:, None]
+        o = o * torch.rsqrt(o[..., :norm_width].square().mean(-1, keepdim=True) + NORM_EPSILON) * inputs.norm_w[:, None]
     if inputs.z is not None:
         o = o * F.silu(by_rank(inputs.z.to(o.dtype), inputs.w_z, 1))
     if inputs.w_o is not None:

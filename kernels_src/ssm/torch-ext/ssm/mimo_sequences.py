@@ -60,7 +60,7 @@ def _packing(cu_seqlens: Tensor, x: Tensor) -> _Packing:
     end = bounds[:, -1:]
     inner = torch.where(bounds < end, bounds, 0)
     tokens = torch.arange(length, device=x.device)
-    restarts = x.new_zeros(batch, length, dtype=torch.bool).scatter_(1, inner, True) & (tokens > 0)
+    restarts = bounds.new_zeros(batch, length, dtype=torch.bool).scatter(1, inner, True) & (tokens > 0)
     return _Packing(restarts, (tokens >= end)[..., None], end[:, 0])
 
 

@@ -1,53 +1,71 @@
 """The kernel's Python API. Import only torch, the standard library and, relatively, this package."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._ops import add_op_namespace_prefix, ops  # The builder writes _ops.py.
+# The builder adds this subpackage.
+from ._runtime import (
+    ExampleCall,
+    Obstacle,
+    check_floats,
+    checked_once,
+    differentiable,
+    native_op,
+    obstacle_to,
+    runs_natively,
+    set_fallback_handler,
+)
 
 __all__ = ["example_calls", "scale", "set_fallback_handler"]
-
-_OP = add_op_namespace_prefix("scale")
-_NATIVE_DEVICE = None  # Where nothing can be built, this package is loaded with no ops, as its own reference.
-_handlers: list[Callable[[str, str], None]] = [lambda op, why: warnings.warn(f"{op}: {why}", stacklevel=4)]
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
     """`x * factor`."""
-    if x.device.type == _NATIVE_DEVICE and x.dtype == torch.float32:
-        return ops.scale(x, factor)
-    if _NATIVE_DEVICE is not None:
-        _report_fallback("scale", f"this build takes float32 on {_NATIVE_DEVICE}, got {x.dtype} on {x.device.type}")
-    return x * factor
+    if runs_natively("scale", _check(x)):
+        return _scale(x, float(factor))
+    return x * factor  # The reference, which also runs where nothing can be built.
 
 
-def set_fallback_handler(handler: Callable[[str, str], None]) -> None:
-    """The loader passes `handler(op, reason)`, to hear of each call that a native build cannot take."""
-    _handlers[0] = handler
-
-
-def example_calls(device: torch.device) -> Iterator[tuple[str, tuple[Any, ...], dict[str, Any]]]:
-    """What `hub-kernels verify` runs both natively and on the reference."""
+def example_calls(device: torch.device) -> Iterator[ExampleCall]:
+    """What `hub-kernels verify` runs natively and on the reference, forward and backward."""
     yield "scale", (torch.randn(3, 1001, device=device), 1.5), {}
 
 
-def _report_fallback(op: str, reason: str) -> None:
-    _handlers[0](op, reason)
+@checked_once
+def _check(x: Tensor) -> Obstacle:
+    """Raises for a bad argument. For a good one that the kernel can't take, it returns the reason."""
+    check_floats("x", x, None)
+    return obstacle_to([torch.float32], x)
 
 
-# Under torch.compile, the report is made while tracing and stays out of the graph.
-_report_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@native_op
+def scale_into(x: Tensor, factor: float, out: Tensor) -> None:
+    """The op of this name in binding.cpp. While it is traced, this body makes its empty results: here, none."""
 
 
-def _keep_factor(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
-    ctx.factor = inputs[1]
+def _native_scale(x: Tensor, factor: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    scale_into(x.contiguous(), factor, out)
+    return out
 
 
-if hasattr(ops, "scale"):
-    _NATIVE_DEVICE = "cuda" if torch._C._dispatch_has_kernel_for_dispatch_key(_OP, "CUDA") else "cpu"
-    torch.library.register_fake(_OP, lambda x, factor: x.new_empty(x.shape))
-    torch.library.register_autograd(_OP, lambda ctx, grad: (scale(grad, ctx.factor), None), setup_context=_keep_factor)
+class _Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return _native_scale(x, factor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _native_scale(grad, ctx.factor), None
+
+    @staticmethod
+    def plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        """For second derivatives."""
+        return grad * ctx.factor, None
+
+
+_scale = differentiable("scale", _Scale, _native_scale)

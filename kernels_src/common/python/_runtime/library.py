@@ -1,0 +1,60 @@
+"""This build's native ops."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+import torch
+
+from .._ops import add_op_namespace_prefix, ops
+from .tracing import Function
+
+ExampleCall = tuple[str, tuple[Any, ...], dict[str, Any]]  # the name of a function of the package, and its arguments
+
+_BACKEND = add_op_namespace_prefix("").split("_")[-2]  # a namespace is _NAME_BACKEND_HASH
+DEVICE_TYPE = None if _BACKEND == "universal" else _BACKEND  # None in the build that is only the reference
+
+# The stable ABI drops the cause of a failed allocation, and can only raise RuntimeError. See Call in torch/glue.h.
+_FAILED_ALLOCATION = re.compile(r"failed to allocate (\d+) bytes on (cpu|cuda:\d+)")
+_NO_MEMORY = re.compile(r"std::bad_alloc|can't allocate memory|CUDA error while .*: out of memory")
+# Batch-size finders look for these words, which are torch's own.
+_SHORTAGE = "CUDA out of memory." if DEVICE_TYPE == "cuda" else "DefaultCPUAllocator: can't allocate memory."
+
+
+def native_op(fake: Function) -> Function:
+    """Turns a function that makes empty results into the native op of its name, and traces that op with it."""
+    if DEVICE_TYPE is None:
+        return cast(Function, _missing)
+    op = getattr(ops, fake.__name__).default
+    op._op = _raising_out_of_memory(op._op)  # here, so that it holds in compiled graphs too
+    torch.library.register_fake(op, fake)
+    return cast(Function, op)
+
+
+def _missing(*arguments: object) -> NoReturn:
+    raise RuntimeError("this build is only the reference, and has no native ops")
+
+
+def _raising_out_of_memory(op: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return op(*arguments, **keywords)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and _ran_out_of_memory(error):
+                raise torch.OutOfMemoryError(f"{_SHORTAGE} The kernel said: {error}. Use a smaller batch") from None
+            raise
+
+    return call
+
+
+def _ran_out_of_memory(error: RuntimeError) -> bool:
+    """Repeats a failed allocation, so that torch raises the cause itself, such as an earlier fault of the device."""
+    failed = _FAILED_ALLOCATION.search(str(error))
+    if failed is None:
+        return _NO_MEMORY.search(str(error)) is not None
+    try:
+        torch.empty(int(failed[1]), dtype=torch.uint8, device=failed[2])
+    except RuntimeError as cause:
+        if not _NO_MEMORY.search(str(cause)):
+            raise cause from None
+    return True  # If it fits now, that is because the call has freed its other buffers.

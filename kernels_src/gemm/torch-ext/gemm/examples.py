@@ -1,0 +1,23 @@
+"""Small calls of each op, for `hub-kernels verify` and the tests of the op contract."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ._runtime import ExampleCall
+
+
+def example_calls(device: torch.device, length: int = 37) -> Iterator[ExampleCall]:
+    width, labels = 136, 5003
+    positives = torch.randint(-1, labels, (length, 5), device=device)
+    for dtype, reduction in ((torch.bfloat16, "none"), (torch.float16, "sum")):
+        x = torch.randn(length, width, device=device, dtype=dtype)
+        weight = (torch.randn(labels, width, device=device) / width**0.5).to(dtype)
+        bias = torch.randn(labels, device=device) - 4
+        yield "gemm", (x, weight.T), {"sigmoid": True}
+        yield "linear_bce", (x, weight, positives, bias), {"reduction": reduction}
+    grads = torch.randn(length, labels, device=device, dtype=dtype)
+    yield "gemm", (grads, weight), {"out_dtype": torch.float32}  # The sums over the labels are split.
+    yield "gemm", (grads.T, x, torch.randn_like(weight)), {"alpha": -0.1, "beta": 0.9}
+    step = {"lr": torch.tensor(0.25, device=device), "seed": torch.tensor(3, device=device), "weight_decay": 0.125}
+    yield "linear_bce_step", (x, weight, positives, bias), step

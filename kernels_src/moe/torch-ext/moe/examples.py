@@ -1,0 +1,36 @@
+"""Small calls of each op, for `hub-kernels verify` and the tests of the op contract."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ._runtime import ExampleCall
+from .gates import ClampedGate
+
+
+def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCall]:
+    experts, width, inner, top_k = 8, 136, 72, 2
+
+    def layer(dtype: torch.dtype, tokens: int) -> tuple[torch.Tensor, ...]:
+        up = torch.randn(experts, 2 * inner, width, device=device) / width**0.5
+        down = torch.randn(experts, width, inner, device=device) / inner**0.5
+        weights, index = torch.rand(tokens, experts, device=device).topk(top_k)
+        hidden = torch.randn(tokens, width, device=device)
+        return hidden.to(dtype), up.to(dtype), down.to(dtype), index, weights.to(dtype)
+
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    yield "moe_experts", layer(torch.bfloat16, length), {}
+    yield "moe_experts", layer(dtype, 1), {}  # Decoding takes another path.
+
+    hidden, up, down, index, weights = layer(dtype, length)
+    index[0, 0] = experts  # another rank's
+    up_bias, down_bias = (torch.randn(experts, size, device=device, dtype=dtype) for size in (2 * inner, width))
+    transposed = (hidden, up.mT.contiguous().mT, down.mT.contiguous().mT, index, weights.float())
+    for activation in (ClampedGate(9.0, alpha=1.7, up_offset=1.0), _tanh_gate):
+        options = {"activation": activation, "interleaved": True, "up_bias": up_bias, "down_bias": down_bias}
+        yield "moe_experts", transposed, options
+    yield "transpose_experts", (torch.randn(3, length, inner, device=device, dtype=torch.bfloat16),), {}
+
+
+def _tanh_gate(pre: torch.Tensor) -> torch.Tensor:
+    return pre[:, 0::2].tanh() * pre[:, 1::2]

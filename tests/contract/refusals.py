@@ -1,0 +1,143 @@
+"""The bad arguments that are particular to one op. test_arguments.py makes up those that any op can get."""
+
+import math
+
+import torch
+
+from hub_kernels.ops import ClampedGate
+
+
+def huge(axis, size):
+    """Expands a tensor along one axis, at no cost in memory."""
+    return lambda tensor: tensor.narrow(axis, 0, 1).expand(*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+
+
+def part(place, change):
+    return lambda state: (*state[:place], change(state[place]), *state[place + 1 :])
+
+
+def each(names, change):
+    return dict.fromkeys(names.split(), change)
+
+
+EXPERTS = [
+    ({"up_proj": lambda x: x.mT}, ValueError, r"up_proj of shape \[8, 144, 136\], got \[8, 136, 144\].*weight.mT"),
+    ({"up_proj": lambda x: x[:, :72]}, ValueError, "gated=False"),
+    ({"up_proj": lambda x: x.float()}, TypeError, "up_proj in bfloat16, got torch.float32; cast it like hidden"),
+    ({"top_k_index": lambda x: x.float()}, TypeError, "ids precede their weights"),
+    (each("up_proj down_proj", lambda x: x[:0]), ValueError, "at least one expert"),
+    (each("hidden top_k_index top_k_weights", huge(0, 2**28 + 1)), ValueError, "split the batch"),
+    ({"activation": "swiglu"}, ValueError, "one of the activations .*silu.* got 'swiglu'"),
+    ({"activation": None}, TypeError, "a name, a ClampedGate or a function, got NoneType"),
+    ({"activation": ClampedGate(0.0)}, ValueError, "positive limit"),
+    ({"activation": ClampedGate(math.nan)}, ValueError, "positive limit"),
+    ({"activation": ClampedGate(7.0, math.inf)}, ValueError, "finite alpha"),
+    ({"activation": ClampedGate(7.0), "gated": False}, ValueError, "needs gate and up columns"),
+    ({"activation": (7.0, 1.0)}, TypeError, "a name, a ClampedGate or a function, got tuple"),
+    ({"activation": torch.tanh}, ValueError, "combines gate and up itself"),
+    ({"interleaved": True, "gated": False}, ValueError, "drop one of the two"),
+]
+
+PRODUCT = [
+    ({"b": lambda b: b.T}, ValueError, "as `weight.T`"),
+    ({"b": lambda b: b.half()}, TypeError, "got torch.bfloat16 and torch.float16"),
+    ({"b": huge(1, 2**30 + 1)}, ValueError, "at most 1073741824"),
+    ({"beta": 1.0}, ValueError, "expected an `out` for beta=1.0"),
+    ({"out_dtype": torch.int32}, TypeError, "got torch.int32"),
+    ({"alpha": torch.ones(())}, TypeError, "expected alpha as a number"),
+]
+PRODUCT_IN_PLACE = [
+    ({"out": lambda out: out.bfloat16()}, TypeError, "out in float16 or float32, got torch.bfloat16"),
+    ({"out": huge(0, 5003)}, ValueError, "got an expanded view"),
+    ({"out_dtype": torch.float32}, TypeError, "expected out in out_dtype"),
+    ({"a": lambda a: a.detach().requires_grad_()}, ValueError, "no gradient with `out`"),
+]
+LOSS = [
+    ({"x": lambda x: x.float()}, TypeError, "cast or use autocast"),
+    ({"weight": lambda weight: weight.T}, ValueError, "one row a label"),
+    ({"positives": lambda ids: ids.to(torch.uint8)}, TypeError, "instead of giving a matrix of targets"),
+    ({"positives": lambda ids: ids.to_sparse()}, TypeError, "expected positives as a dense tensor"),
+    ({"bias": lambda bias: bias.bfloat16()}, TypeError, "expected bias in float16 or float32"),
+    ({"reduction": "batchmean"}, ValueError, "got 'batchmean'"),
+    ({"first_label": 1}, ValueError, "from first_label=1 on, among num_labels=5003"),
+    ({"num_labels": 2**30 + 1}, ValueError, "up to 1073741824"),
+    ({"chunk_size": 0}, ValueError, "expected a chunk_size from 1"),
+    ({"chunk_size": 1.5}, TypeError, "expected chunk_size as an integer"),
+]
+UPDATE = [
+    ({"weight": lambda weight: weight.T.contiguous().T}, ValueError, "expected a row-major weight"),
+    ({"weight": huge(0, 5003)}, ValueError, "expected a row-major weight"),
+    ({"bias": huge(0, 5003)}, ValueError, "expected a contiguous bias"),
+    ({"reduction": "none"}, ValueError, "got 'none'"),
+    ({"lr": -0.1}, ValueError, "expected a finite lr of at least 0"),
+    ({"lr": math.nan}, ValueError, "expected a finite lr"),
+    ({"weight_decay": None}, TypeError, "expected weight_decay as a number"),
+    ({"seed": 2**63}, TypeError, "expected seed as a 64-bit integer"),
+]
+
+ATTENTION = [
+    ({"v": lambda v: v.half()}, TypeError, "v in float32, got torch.float16; cast it like q"),
+    (each("q k v", lambda x: x[..., :0]), ValueError, "head size of at least 1"),
+    (each("q k v", huge(2, 262_145)), ValueError, "at most 262144 positions, got 262145"),
+    ({"num_blocks": -1}, ValueError, "num_blocks of at least 0, got -1"),
+    ({"num_blocks": 1.0}, TypeError, "num_blocks as an int, got float"),
+    ({"first_n_blocks": torch.tensor(1)}, TypeError, "first_n_blocks as an int, got Tensor"),
+    ({"diagonal_n_blocks": -3}, ValueError, "diagonal_n_blocks of at least 0"),
+    ({"approx_mode": "dense"}, ValueError, "'full' or 'sparse', got 'dense'"),
+]
+
+NORM = [
+    ({"x": lambda x: x[0, 0, 0]}, ValueError, "at least one axis"),
+    ({"weight": lambda weight: weight.double()}, TypeError, "at most 32 bits"),
+    ({"eps": None}, TypeError, "eps as a number, got NoneType"),
+]
+
+SELECTIVE = [
+    ({"dt": None}, TypeError, "expected dt as a tensor"),
+    ({"omega": lambda omega: torch.cat([omega] * 3, -1)}, ValueError, "at most 16 angles for 32 states, got 24"),
+    ({"z": None}, ValueError, "pass z or leave out w_z"),
+    ({"pairing": "half"}, ValueError, "'split' or 'adjacent', got 'half'"),
+    (each("b c", lambda x: torch.cat([x] * 3, -2)), ValueError, "divides the 4 heads, got 6"),
+    (each("b c", lambda x: x[..., :0, :]), ValueError, "at least one head"),
+    (each("b c b_bias c_bias", lambda x: x[..., :31]), ValueError, "even number of states"),
+    ({"state": lambda state: state[1]}, TypeError, "make one with mimo_state"),
+    ({"state": lambda state: state[:3]}, TypeError, "make one with mimo_state"),
+    ({"state": part(0, lambda phase: None)}, TypeError, "expected state.phase as a tensor"),
+    ({"state": part(3, lambda x_prev: None)}, TypeError, "expected state.x_prev as a tensor"),
+]
+PACKED = [
+    ({"c": lambda c: c.bfloat16()}, TypeError, "expected c in float32, got torch.bfloat16; cast it like x"),
+    ({"cu_seqlens": torch.tensor([0, 9])}, ValueError, "give each row its boundaries"),
+    ({"cu_seqlens": lambda bounds: bounds[:, :0]}, ValueError, r"got \[2, 0\]"),
+    *(
+        ({"cu_seqlens": torch.tensor([bounds] * 2)}, ValueError, "rise from 0 to at most 21")
+        for bounds in ([4, 9], [0, 5, 4], [0, 22])
+    ),
+]
+STEP = [({"state": part(1, torch.Tensor.bfloat16)}, TypeError, "state.state in float32, .* updated in place")]
+
+# An op and the number of its example call: the changes to the arguments, as values or functions, and the error.
+REFUSALS = {
+    ("moe_experts", 0): EXPERTS,
+    ("gemm", 0): PRODUCT,
+    ("linear_bce", 3): LOSS,
+    ("gemm", 5): PRODUCT_IN_PLACE,
+    ("linear_bce_step", 6): LOSS + UPDATE,
+    ("mra_attention", 0): ATTENTION,
+    ("reduce_sum", 7): [({"A_num_block": 2**16, "B_num_block": 2**15}, ValueError, "at most 2147483647 pairs")],
+    ("scatter", 8): [({"B_num_block": -1}, ValueError, "B_num_block of at least 0")],
+    ("layer_norm", 0): NORM,
+    ("mimo_scan", 1): SELECTIVE + PACKED,
+    ("mimo_step", 2): SELECTIVE + STEP,
+}
+
+# A native op: the place of an argument, its change, and the message.
+NATIVE_REFUSALS = {
+    "experts": [(7, lambda activation: 99, "unknown activation 99")],
+    "select": [(3, lambda count: -2, "at least 0")],
+    "summarize": [(0, huge(3, 136), "head size of at most 128")],
+    "softmax": [
+        (0, lambda x: x[:0], "at least one element"),
+        (0, lambda x: x.flatten()[:1].expand(2**30 + 1), r"2\^30"),
+    ],
+}
