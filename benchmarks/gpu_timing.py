@@ -1,6 +1,6 @@
 """How the GPU benchmarks measure, which is how `hub-kernels bench` does. Times are in milliseconds."""
 
-from hub_kernels.cli.bench_timing import Call, cold_ms, copy_bytes_per_ms, graph_ms, in_turns, peak_mib, wall_ms
+from hub_kernels.bench.timing import Call, cold_ms, copy_bytes_per_ms, graph_ms, in_turns, peak_mib, wall_ms
 
 __all__ = ["Call", "cold_ms", "copy_bytes_per_ms", "graph_ms", "in_turns", "peak_mib", "row", "wall_ms"]
 

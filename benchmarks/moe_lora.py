@@ -19,7 +19,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
 import hub_kernels
-from hub_kernels.cli.demo_measure import our_kernels, watch_cores
+from hub_kernels.demo.measure import our_kernels, watch_cores
 
 RANK, RATE = 8, 3e-4
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 import hub_kernels
-from hub_kernels.cli.demo_measure import agreement, generate, now, our_kernels
+from hub_kernels.demo.measure import agreement, generate, now, our_kernels
 
 # Qwen3-30B-A3B with 4 of its 48 layers, and a twelfth of its vocabulary so that the head keeps its share of the time.
 REAL: dict[str, Any] = {

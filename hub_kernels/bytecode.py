@@ -12,7 +12,7 @@ from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from types import CodeType
 
-from .metadata import files_under
+from .formats.metadata import files_under
 
 _SEAL_BYTES = 32
 Compiled = dict[bytes, CodeType]  # by the SHA-256 of the source

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from . import locks, settings
 from .bytecode import write_bytecode
-from .documents import FORMAT, check_format, fields_of, read_json, to_json
 from .errors import KernelError, announce
-from .metadata import METADATA, content_hash, digest_files, hash_file, hash_of, read_build, verify_build
+from .formats.documents import FORMAT, check_format, fields_of, read_json, to_json
+from .formats.metadata import METADATA, content_hash, digest_files, hash_file, hash_of, read_build, verify_build
 
 ENTRY = "entry.json"
 _ABANDONED_SECONDS = 24 * 3600

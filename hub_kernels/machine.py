@@ -6,10 +6,10 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from .archs import Arch, best_arch, parse_arch, parse_archs
 from .errors import KernelError
-from .variants import Machine
-from .versions import Version, parse_version, show
+from .formats.archs import Arch, best_arch, parse_arch, parse_archs
+from .formats.variants import Machine
+from .formats.versions import Version, parse_version, show
 
 if TYPE_CHECKING:
     import torch

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from .documents import fields_of, read_document, read_toml
 from .errors import KernelError
+from .formats.documents import fields_of, read_document, read_toml
 
 LOCK_NAME = "hub-kernels.lock"
 _SWITCH_VALUES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)

@@ -14,11 +14,13 @@ import pytest
 import torch
 
 from hub_kernels import ops
+from hub_kernels.bench import cases as bench_cases
+from hub_kernels.bench import measure as bench_measure
+from hub_kernels.bench import timing as bench_timing
+from hub_kernels.bench.plot import draw
+from hub_kernels.bench.report import BOTH, FORWARD, Report, Result, Timing, figure, read_report, to_document
+from hub_kernels.bench.worker import Worker
 from hub_kernels.build import workspace
-from hub_kernels.cli import bench_cases, bench_measure, bench_timing
-from hub_kernels.cli.bench_plot import draw
-from hub_kernels.cli.bench_report import BOTH, FORWARD, Report, Result, Timing, figure, read_report, to_document
-from hub_kernels.cli.bench_worker import Worker
 from hub_kernels.errors import KernelError
 
 from .harness import one_thread  # noqa: F401 (a fixture that every test uses)

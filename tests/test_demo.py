@@ -14,8 +14,9 @@ import typer
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from hub_kernels.cli import demo_measure, demo_model
 from hub_kernels.cli.demo import demo
+from hub_kernels.demo import measure as demo_measure
+from hub_kernels.demo import model as demo_model
 from hub_kernels.integrations.moe import forward
 
 from .harness import HUNG_SECONDS

@@ -13,9 +13,9 @@ from transformers.models.mra import modeling_mra
 from typer.testing import CliRunner
 
 from hub_kernels import ops
-from hub_kernels.cli import demo_mra_model
 from hub_kernels.cli.demo import demo
-from hub_kernels.cli.demo_mra_text import PASSAGE
+from hub_kernels.demo import mra_model as demo_mra_model
+from hub_kernels.demo.mra_text import PASSAGE
 from hub_kernels.integrations.mra import forward
 
 from .harness import one_thread  # noqa: F401 (a fixture)

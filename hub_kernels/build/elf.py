@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 
 from ..errors import KernelError
-from ..versions import Version, parse_version
+from ..formats.versions import Version, parse_version
 
 _VERSION_NEEDS = 0x6FFFFFFE  # SHT_GNU_verneed
 _MANYLINUX_2_28 = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..documents import to_json
-from ..metadata import METADATA, OUR_KEY, content_hash, digest_files, to_record
+from ..formats.documents import to_json
+from ..formats.metadata import METADATA, OUR_KEY, content_hash, digest_files, to_record
 from .elf import symbol_floors
 from .library import build_library
 from .plan import Plan

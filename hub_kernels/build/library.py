@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import cache
-from ..archs import show_archs
 from ..errors import KernelError
-from ..metadata import hash_file
-from ..versions import show
+from ..formats.archs import show_archs
+from ..formats.metadata import hash_file
+from ..formats.versions import show
 from .ninja import Step, run_steps
 from .plan import Plan
 from .toolchain import Compiler, Cuda, torch_folder

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..archs import Arch, parse_arch
-from ..documents import Document, read_toml
 from ..errors import KernelError
-from ..versions import Version, parse_version
+from ..formats.archs import Arch, parse_arch
+from ..formats.documents import Document, read_toml
+from ..formats.versions import Version, parse_version
 
 MANIFEST = "build.toml"
 NAME = re.compile(r"[a-z][a-z0-9-]{0,62}[a-z0-9]")

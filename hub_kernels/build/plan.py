@@ -8,12 +8,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from ..archs import Arch, show_archs
 from ..errors import KernelError
+from ..formats.archs import Arch, show_archs
+from ..formats.metadata import hash_of
+from ..formats.variants import UNIVERSAL, Build, Machine, Variant
+from ..formats.versions import Version, show
 from ..machine import this_machine
-from ..metadata import hash_of
-from ..variants import UNIVERSAL, Build, Machine, Variant
-from ..versions import Version, show
 from . import toolchain
 from .manifest import Manifest, Table
 from .source import Source

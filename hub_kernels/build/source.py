@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..documents import check_format, fields_of, read_json
 from ..errors import KernelError
-from ..metadata import files_under, hash_of
-from ..versions import Version, parse_release, show
+from ..formats.documents import check_format, fields_of, read_json
+from ..formats.metadata import files_under, hash_of
+from ..formats.versions import Version, parse_release, show
 from .bundled import RUNTIME, SHARED_PYTHON
 from .manifest import MANIFEST, read_manifest
 

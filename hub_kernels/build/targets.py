@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..archs import Arch, best_arch, show_archs
 from ..errors import KernelError
+from ..formats.archs import Arch, best_arch, show_archs
 from .manifest import Table
 
 

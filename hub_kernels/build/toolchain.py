@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import KernelError
-from ..versions import Version, show
+from ..formats.versions import Version, show
 
 
 class Compiler(NamedTuple):

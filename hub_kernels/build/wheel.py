@@ -10,10 +10,10 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from ..documents import FORMAT, read_json, to_json
-from ..filenames import INSTALL_FOLDER, RECORD_HEADER, distribution, source_name, wheel_version
-from ..metadata import METADATA, files_under, read_build, to_record
-from ..versions import show
+from ..formats.documents import FORMAT, read_json, to_json
+from ..formats.filenames import INSTALL_FOLDER, RECORD_HEADER, distribution, source_name, wheel_version
+from ..formats.metadata import METADATA, files_under, read_build, to_record
+from ..formats.versions import show
 from .elf import is_manylinux, symbol_floors
 from .manifest import MANIFEST
 from .plan import SUPPORTED_BACKENDS

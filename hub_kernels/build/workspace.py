@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from ..archs import Arch, parse_arch
-from ..documents import Document, check_format, read_toml
-from ..versions import parse_release
+from ..formats.archs import Arch, parse_arch
+from ..formats.documents import Document, check_format, read_toml
+from ..formats.versions import parse_release
 from .bundled import ROOT
 from .manifest import MANIFEST
 from .source import Source

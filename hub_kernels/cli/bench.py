@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
+from ..bench.plot import draw
+from ..bench.report import Report, Result, figure, one_line, read_report, to_document
+from ..bench.worker import Worker
 from ..build import workspace
+from ..demo.report import BUSY
 from ..errors import KernelError, announce
-from .bench_plot import draw
-from .bench_report import Report, Result, figure, one_line, read_report, to_document
-from .bench_worker import Worker
 from .common import Device, Json, print_json
-from .demo_report import BUSY
 
 
 class Size(StrEnum):
@@ -63,7 +63,7 @@ def _chosen(kernels: list[str] | None, known: list[str]) -> list[str]:
 
 
 def _measure(kernels: list[str], device: str | None, size: Size | None) -> Report:
-    with closing(Worker(f"{__package__}.bench_measure")) as worker:
+    with closing(Worker("hub_kernels.bench.measure")) as worker:
         report: Report = worker.call("plan", kernels, device, size and size.value)
         for index, result in enumerate(report.results):
             announce(f"[{index + 1}/{len(report.results)}] timing {result.name}")

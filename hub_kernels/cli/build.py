@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from ..archs import Arch, parse_archs
 from ..build import workspace
 from ..build.manifest import MANIFEST
 from ..build.source import Source
-from ..documents import read_toml
 from ..errors import KernelError
+from ..formats.archs import Arch, parse_archs
+from ..formats.documents import read_toml
+from ..formats.variants import Machine
+from ..formats.versions import parse_release
 from ..loader.request import is_path
 from ..machine import listed_archs, this_machine
-from ..variants import Machine
-from ..versions import parse_release
 from .common import Json, print_json
 
 

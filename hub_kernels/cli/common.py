@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..variants import Build
-from ..versions import show
+from ..formats.variants import Build
+from ..formats.versions import show
 
 if TYPE_CHECKING:
     import torch

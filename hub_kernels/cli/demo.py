@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from . import demo_moe, demo_mra, demo_mra_text
-from .demo_report import plain
+from ..demo import moe as demo_moe
+from ..demo import mra as demo_mra
+from ..demo import mra_text as demo_mra_text
+from ..demo.report import plain
 
 if TYPE_CHECKING:
     import torch
@@ -70,7 +72,7 @@ def _run(
     except ImportError as error:
         raise ValueError(f"the demo needs transformers ({error}); run `pip install transformers`") from None
 
-    from . import demo_model
+    from ..demo import model as demo_model
 
     transformers.logging.set_verbosity_error()
     if kernel is None and name is not None and demo_model.has_mra_weights(name):

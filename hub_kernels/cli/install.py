@@ -7,13 +7,13 @@ import typer
 
 from .. import settings
 from ..errors import KernelError
+from ..formats.lockfile import read_lock, write_lock
+from ..formats.versions import show
 from ..loader.candidates import Found
 from ..loader.request import Request, is_path, make_request
 from ..loader.search import Search
-from ..lockfile import read_lock, write_lock
 from ..machine import described_machine, this_machine
 from ..sources.shelf import without_secrets
-from ..versions import show
 from .common import (
     Device,
     Json,

@@ -8,7 +8,7 @@ import typer
 
 from ..build.manifest import NAME
 from ..errors import KernelError
-from ..metadata import files_under
+from ..formats.metadata import files_under
 from .common import Json, print_json
 
 _TEMPLATE = Path(__file__).parent / "template"

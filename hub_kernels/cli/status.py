@@ -12,14 +12,14 @@ import typer
 from .. import __version__, cache, settings
 from ..build import workspace
 from ..errors import KernelError
+from ..formats.metadata import read_build
+from ..formats.variants import UNIVERSAL, Build
+from ..formats.versions import show
 from ..loader.request import make_request
 from ..loader.search import Search
 from ..machine import target_text, this_machine
-from ..metadata import read_build
 from ..sources.folder import installed_builds
 from ..sources.shelf import without_secrets
-from ..variants import UNIVERSAL, Build
-from ..versions import show
 from .common import Device, Json, Trust, build_report, folder_hint, print_json, print_reports
 
 _SECONDS_A_DAY = 24 * 3600

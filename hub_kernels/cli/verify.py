@@ -9,11 +9,11 @@ import typer
 from .. import cache
 from ..build import workspace
 from ..errors import KernelError
+from ..formats.metadata import verify_build
 from ..loader.importer import import_reference
 from ..loader.request import Request, make_request
 from ..loader.search import Search, package_of
 from ..machine import this_machine
-from ..metadata import verify_build
 from ..sources.folder import installed_builds
 from .common import Device, Json, Revision, Trust, Version, folder_hint, print_reports
 

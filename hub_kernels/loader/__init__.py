@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from .. import locks, settings
 from ..errors import FallbackWarning, KernelError
+from ..formats.variants import Machine
+from ..formats.versions import show
 from ..machine import this_machine
-from ..variants import Machine
-from ..versions import show
 from .request import Name, Request, canonical, make_request
 from .search import Resolution, Search
 

@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from .. import cache, settings
 from ..build.source import Source, read_unpacked_source
 from ..errors import KernelError
-from ..metadata import to_record, verify_build
+from ..formats.metadata import to_record, verify_build
+from ..formats.variants import misfit, rank
+from ..formats.versions import Version, show
 from ..sources import HUB_SCHEME, open_shelf
 from ..sources.shelf import Shelf, without_secrets
-from ..variants import misfit, rank
-from ..versions import Version, show
 from .candidates import Candidate, Found, entry_refusal
 from .request import Request
 

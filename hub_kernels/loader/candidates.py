@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import cache
-from ..archs import best_arch, show_archs
 from ..errors import KernelError
-from ..metadata import read_build, verify_build
+from ..formats.archs import best_arch, show_archs
+from ..formats.metadata import read_build, verify_build
+from ..formats.variants import UNIVERSAL, Build, rank
+from ..formats.versions import show
 from ..sources.folder import installed_builds
-from ..variants import UNIVERSAL, Build, rank
-from ..versions import show
 from .request import Request
 
 

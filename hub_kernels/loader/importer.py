@@ -11,9 +11,9 @@ from ..build.bundled import SHARED_PYTHON
 from ..build.source import ops_module_text
 from ..bytecode import Compiled, read_bytecode
 from ..errors import KernelError
+from ..formats.metadata import hash_of
+from ..formats.variants import Build
 from ..locks import thread_lock
-from ..metadata import hash_of
-from ..variants import Build
 from .finder import package_start, serve
 
 # The modules that Hugging Face's closed list of python-depends stands for.

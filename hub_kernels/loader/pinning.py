@@ -3,8 +3,8 @@
 from .. import cache
 from ..build.plan import SUPPORTED_BACKENDS
 from ..errors import KernelError
-from ..lockfile import Pin
-from ..metadata import verify_build
+from ..formats.lockfile import Pin
+from ..formats.metadata import verify_build
 from ..sources.folder import installed_builds
 from ..sources.shelf import NoSuchVersion, Shelf, without_secrets
 from .acquire import Acquirer

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import settings
-from ..archs import Arch, best_arch
 from ..build import workspace
 from ..build.manifest import MANIFEST, NAME
 from ..build.source import Source
 from ..cache import children
 from ..errors import KernelError
-from ..lockfile import Pin, read_lock
+from ..formats.archs import Arch, best_arch
+from ..formats.lockfile import Pin, read_lock
+from ..formats.metadata import hash_of
+from ..formats.variants import Build, Machine, misfit
+from ..formats.versions import Version, matcher, show
 from ..machine import jit_archs
-from ..metadata import hash_of
 from ..sources import HUB_SCHEME
 from ..sources.folder import variant_folders
 from ..sources.shelf import REPO, Query
-from ..variants import Build, Machine, misfit
-from ..versions import Version, matcher, show
 
 Name = str | os.PathLike[str]
 

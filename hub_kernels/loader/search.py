@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from .. import cache, settings
 from ..build.source import Source, runs_without_library
 from ..errors import FallbackWarning, KernelError
-from ..variants import UNIVERSAL, Build
+from ..formats.variants import UNIVERSAL, Build
 from .candidates import CachedBuilds, Candidate, Found, in_place, installed_folders, stored_package
 from .importer import import_build, import_reference
 from .request import Request

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ..cache import children
 from ..errors import KernelError
-from ..filenames import INSTALL_FOLDER, is_distribution_of
-from ..metadata import METADATA
-from ..variants import Build
+from ..formats.filenames import INSTALL_FOLDER, is_distribution_of
+from ..formats.metadata import METADATA
+from ..formats.variants import Build
 from .shelf import Query, Shelf
 
 
@@ -24,7 +24,7 @@ class FolderShelf(Shelf):
         self.add_files(sorted(names), query)
 
     def describe(self, filename: str) -> Build:
-        from ..archives import read_wheel
+        from ..formats.archives import read_wheel
 
         return read_wheel(self.folder / filename)
 

@@ -3,12 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..archives import check_download_size, check_relative, check_size
-from ..documents import MAX_DOCUMENT_BYTES, parse_json
 from ..errors import KernelError
+from ..formats.archives import check_download_size, check_relative, check_size
+from ..formats.documents import MAX_DOCUMENT_BYTES, parse_json
+from ..formats.metadata import METADATA, from_metadata, from_record, is_bytecode
+from ..formats.variants import UNIVERSAL, Build, parse_variant
 from ..locks import waiting
-from ..metadata import METADATA, from_metadata, from_record, is_bytecode
-from ..variants import UNIVERSAL, Build, parse_variant
 from .hub_client import Repo, find_repo, get_json, hub_errors
 from .repo_index import INDEX, RepoIndex, path_in_repo, read_index
 from .shelf import NoSuchVersion, Query, Shelf

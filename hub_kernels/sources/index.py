@@ -10,13 +10,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urljoin, urlsplit
 
-from ..archives import check_download_size
-from ..documents import MAX_DOCUMENT_BYTES, parse_json
 from ..errors import KernelError
-from ..filenames import RECORD_HEADER, is_distribution_of
+from ..formats.archives import check_download_size
+from ..formats.documents import MAX_DOCUMENT_BYTES, parse_json
+from ..formats.filenames import RECORD_HEADER, is_distribution_of
+from ..formats.metadata import from_record
+from ..formats.variants import Build
 from ..locks import waiting
-from ..metadata import from_record
-from ..variants import Build
 from .shelf import Query, Shelf, without_secrets
 from .transfer import TIMEOUT_SECONDS, check_download, retrying
 

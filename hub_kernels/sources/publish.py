@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants
 
-from ..archs import covers, show_archs
 from ..errors import KernelError
-from ..filenames import parse_source_name
-from ..metadata import files_under, from_record
-from ..variants import UNIVERSAL, Build
-from ..versions import Version, show
+from ..formats.archs import covers, show_archs
+from ..formats.filenames import parse_source_name
+from ..formats.metadata import files_under, from_record
+from ..formats.variants import UNIVERSAL, Build
+from ..formats.versions import Version, show
 from .hub_client import REPO_TYPES, Repo, check_repo_id, hub_errors
 from .release import Release, read_release
 from .repo_index import INDEX, RepoIndex, path_in_repo, read_index

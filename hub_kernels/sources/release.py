@@ -6,12 +6,12 @@ from typing import NamedTuple
 from ..build.folder import build_folder
 from ..build.plan import plan_reference
 from ..build.source import Source, read_unpacked_source, runs_without_library
-from ..documents import Document
 from ..errors import KernelError
-from ..filenames import distribution, parse_source_name, parse_wheel_name, wheel_version
-from ..metadata import hash_file, to_record, verify_build
-from ..variants import Build
-from ..versions import Version, show
+from ..formats.documents import Document
+from ..formats.filenames import distribution, parse_source_name, parse_wheel_name, wheel_version
+from ..formats.metadata import hash_file, to_record, verify_build
+from ..formats.variants import Build
+from ..formats.versions import Version, show
 from .folder import FolderShelf
 from .shelf import ANY_KERNEL
 from .static_index import release_files

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..documents import FORMAT, MAX_DOCUMENT_BYTES, Document, check_format, fields_of, parse_json, to_json
-from ..filenames import parse_source_name
+from ..formats.documents import FORMAT, MAX_DOCUMENT_BYTES, Document, check_format, fields_of, parse_json, to_json
+from ..formats.filenames import parse_source_name
 from .hub_client import Repo
 
 INDEX = "hub-kernels.json"

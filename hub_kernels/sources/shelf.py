@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import KernelError
-from ..filenames import parse_source_name, parse_wheel_name
-from ..variants import Build
-from ..versions import Version
+from ..formats.filenames import parse_source_name, parse_wheel_name
+from ..formats.variants import Build
+from ..formats.versions import Version
 
 REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -62,12 +62,12 @@ class Shelf(ABC):
 
     def fetch_build(self, filename: str, workspace: Path) -> Path:
         """Returns the variant folder."""
-        from ..archives import unpack_wheel
+        from ..formats.archives import unpack_wheel
 
         return unpack_wheel(self.fetch(filename, workspace), workspace / "wheel")
 
     def fetch_source(self, filename: str, workspace: Path) -> Path:
-        from ..archives import unpack
+        from ..formats.archives import unpack
 
         return unpack(self.fetch(filename, workspace), workspace / "source")
 

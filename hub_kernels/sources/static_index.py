@@ -7,10 +7,10 @@ from html import escape
 from pathlib import Path
 from urllib.parse import quote
 
-from ..archives import read_core_metadata
 from ..build.manifest import MANIFEST
 from ..errors import KernelError
-from ..metadata import hash_file
+from ..formats.archives import read_core_metadata
+from ..formats.metadata import hash_file
 from .folder import FolderShelf
 from .shelf import ANY_KERNEL
 

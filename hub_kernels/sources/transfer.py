@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import KernelError
+from ..formats.metadata import hash_file
 from ..locks import waiting
-from ..metadata import hash_file
 
 TIMEOUT_SECONDS = 30
 _PAUSES_SECONDS = (0.5, 1.0, 2.0, 4.0)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from hub_kernels import KernelError, explain, get_kernel, loaded
 from hub_kernels.build import workspace
-from hub_kernels.versions import show
+from hub_kernels.formats.versions import show
 
 from ..hub.conftest import cache  # noqa: F401 (a fixture that every test uses)
 from ..hub.fixtures import cli, cli_json, write

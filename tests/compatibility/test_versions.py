@@ -3,7 +3,7 @@
 import tomllib
 
 from hub_kernels.build import workspace
-from hub_kernels.versions import parse_release
+from hub_kernels.formats.versions import parse_release
 
 from .release import run
 

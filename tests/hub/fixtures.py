@@ -10,12 +10,12 @@ import zipfile
 
 from typer.testing import CliRunner
 
-from hub_kernels.archs import parse_archs
 from hub_kernels.build.wheel import write_wheel
 from hub_kernels.cli import app
-from hub_kernels.metadata import content_hash, digest_files, to_record
-from hub_kernels.variants import Build, Machine, parse_variant
-from hub_kernels.versions import parse_release
+from hub_kernels.formats.archs import parse_archs
+from hub_kernels.formats.metadata import content_hash, digest_files, to_record
+from hub_kernels.formats.variants import Build, Machine, parse_variant
+from hub_kernels.formats.versions import parse_release
 
 from ..harness import HUNG_SECONDS
 

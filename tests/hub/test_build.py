@@ -16,10 +16,10 @@ from wheel.wheelfile import WheelFile
 
 import hub_kernels
 from hub_kernels import KernelError
-from hub_kernels.archives import read_wheel, unpack_wheel
-from hub_kernels.archs import parse_archs
 from hub_kernels.build import ninja, plan, toolchain
 from hub_kernels.build.source import Source
+from hub_kernels.formats.archives import read_wheel, unpack_wheel
+from hub_kernels.formats.archs import parse_archs
 from hub_kernels.machine import this_machine
 
 from .fixtures import cli, cli_json, replace_in, write, write_kernel

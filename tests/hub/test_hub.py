@@ -14,12 +14,12 @@ import zipfile
 import pytest
 
 from hub_kernels import FallbackWarning, KernelError, explain, get_kernel, has_kernel, loaded
-from hub_kernels.archs import parse_archs
-from hub_kernels.filenames import distribution, wheel_version
+from hub_kernels.formats.archs import parse_archs
+from hub_kernels.formats.filenames import distribution, wheel_version
+from hub_kernels.formats.metadata import to_record
+from hub_kernels.formats.variants import Build, parse_variant
 from hub_kernels.loader.request import make_request
 from hub_kernels.loader.search import Search
-from hub_kernels.metadata import to_record
-from hub_kernels.variants import Build, parse_variant
 
 from .fixtures import (
     CUDA_VARIANT,

@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 
-from hub_kernels import KernelError, archives, explain, get_kernel, loaded
+from hub_kernels import KernelError, explain, get_kernel, loaded
+from hub_kernels.formats import archives
 from hub_kernels.loader.request import make_request
 from hub_kernels.loader.search import Search
 

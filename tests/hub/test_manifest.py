@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hub_kernels import KernelError
-from hub_kernels.archs import parse_archs, show_archs
 from hub_kernels.build.manifest import parse_manifest, read_manifest
 from hub_kernels.build.source import Source
 from hub_kernels.build.targets import choose_targets
+from hub_kernels.formats.archs import parse_archs, show_archs
 
 from .conftest import seeded
 from .fixtures import MANIFEST, replace_in, write

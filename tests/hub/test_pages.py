@@ -10,9 +10,9 @@ import torch
 from hub_kernels import get_kernel, loaded
 from hub_kernels.build import toolchain, workspace
 from hub_kernels.build.manifest import read_manifest
+from hub_kernels.formats.lockfile import read_lock
 from hub_kernels.loader.request import make_request
 from hub_kernels.loader.search import Search
-from hub_kernels.lockfile import read_lock
 
 from ..pages import DOCS, ROOT, run_commands, snippets
 from .fixtures import H100, cli, python_wheel, write, write_kernel

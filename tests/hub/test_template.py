@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from hub_kernels import KernelError, get_kernel
-from hub_kernels.archives import unpack_wheel
 from hub_kernels.build.bundled import SHARED_PYTHON
 from hub_kernels.build.source import Source, read_unpacked_source
 from hub_kernels.build.wheel import write_source_archive
+from hub_kernels.formats.archives import unpack_wheel
 from hub_kernels.verification import Example, compare
 
 from ..pages import DOCS, run_commands, snippets
@@ -70,7 +70,7 @@ def test_a_launch_error_is_a_python_exception(kernel, tmp_path):
     code = """
         import pathlib, sys, torch
         from hub_kernels.loader.importer import import_build
-        from hub_kernels.metadata import verify_build
+        from hub_kernels.formats.metadata import verify_build
         folder = pathlib.Path(sys.argv[1])
         try:
             import_build(verify_build(folder), folder).scale_into(torch.ones(3), 2.0, torch.ones(3))

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hub_kernels import KernelError
-from hub_kernels.archs import Arch, parse_arch, parse_archs
-from hub_kernels.filenames import distribution, parse_wheel_name, wheel_version
+from hub_kernels.formats.archs import Arch, parse_arch, parse_archs
+from hub_kernels.formats.filenames import distribution, parse_wheel_name, wheel_version
+from hub_kernels.formats.metadata import from_record, to_record
+from hub_kernels.formats.variants import Build, Variant, misfit, parse_variant, rank
+from hub_kernels.formats.versions import matcher
 from hub_kernels.machine import described_machine, jit_archs, target_text
-from hub_kernels.metadata import from_record, to_record
-from hub_kernels.variants import Build, Variant, misfit, parse_variant, rank
-from hub_kernels.versions import matcher
 
 from .conftest import seeded
 from .fixtures import CUDA_VARIANT, H100

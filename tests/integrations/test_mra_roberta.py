@@ -4,7 +4,10 @@ import pytest
 import torch
 
 import hub_kernels
-from hub_kernels.cli import demo_model, demo_mra, demo_mra_model, demo_mra_text
+from hub_kernels.demo import model as demo_model
+from hub_kernels.demo import mra as demo_mra
+from hub_kernels.demo import mra_model as demo_mra_model
+from hub_kernels.demo import mra_text as demo_mra_text
 
 from .mra_models import no_stock_kernel  # noqa: F401 (a fixture)
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .demo_report import BUSY, facts, plain, setting
+from .report import BUSY, facts, plain, setting
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +22,8 @@ def run(
     name: str, prompt: str, new_tokens: int, device: "torch.device", dtype: "torch.dtype", log: Console
 ) -> dict[str, Any]:
     from .. import get_kernel
-    from . import demo_measure, demo_model
+    from . import measure as demo_measure
+    from . import model as demo_model
 
     language_model = demo_model.load_or_make(demo_model.load, demo_model.random_model, name, device, dtype, log)
     model, tokens = language_model.model, language_model.encode(prompt, new_tokens)

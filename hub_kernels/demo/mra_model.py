@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoTokenizer, MraForMaskedLM, RobertaConfi
 from transformers.models.mra import modeling_mra
 
 from ..integrations.mra.roberta import mra_arguments, roberta_arguments
-from . import demo_model
-from .demo_mra_text import MASK, PASSAGE
+from . import model as demo_model
+from .mra_text import MASK, PASSAGE
 
 _BLOCK = 32
 _MAX_TOKENS = 4096

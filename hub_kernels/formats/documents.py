@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import KernelError
+from ..errors import KernelError
 
 MAX_DOCUMENT_BYTES = 16 << 20
 FORMAT = 1  # The version of every format of ours. docs/formats.md describes them.

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .demo_mra_text import MASK
-from .demo_report import BUSY, facts, plain, setting
+from .mra_text import MASK
+from .report import BUSY, facts, plain, setting
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +26,10 @@ def run(name: str, prompt: str, device: "torch.device", dtype: "torch.dtype", lo
     if prompt.count(MASK) != 1:
         raise ValueError(f"expected one {MASK} in --prompt, got {prompt.count(MASK)}; put it in place of one word")
     from .. import get_kernel
-    from . import demo_measure, demo_model, demo_mra_measure, demo_mra_model
+    from . import measure as demo_measure
+    from . import model as demo_model
+    from . import mra_measure as demo_mra_measure
+    from . import mra_model as demo_mra_model
 
     twins = demo_model.load_or_make(demo_mra_model.load, demo_mra_model.random_model, name, device, dtype, log)
     cloze = twins.cloze(prompt)

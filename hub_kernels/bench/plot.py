@@ -4,7 +4,7 @@ import math
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from .bench_report import BOTH, FORWARD, Report, Result, figure, one_line
+from .report import BOTH, FORWARD, Report, Result, figure, one_line
 
 _WIDTH, _MARGIN, _TOP, _ROW, _BAR = 880, 24, 104, 58, 15
 _LEFT, _RIGHT = 372, 664  # of the bars

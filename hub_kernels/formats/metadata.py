@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ..errors import KernelError
 from .archs import Arch, parse_arch
 from .documents import FORMAT, Document, check_format, fields_of, read_json
-from .errors import KernelError
 from .variants import Build, Variant, parse_variant
 from .versions import parse_release, parse_version, show
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers.models.mra import modeling_mra
 
 from .. import get_kernel
-from .demo_measure import now, our_kernels
-from .demo_mra_model import Cloze, Twins
+from .measure import now, our_kernels
+from .mra_model import Cloze, Twins
 
 _TIMED_RUNS = 3
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..errors import KernelError
 from .documents import MAX_DOCUMENT_BYTES, parse_json
-from .errors import KernelError
 from .filenames import INSTALL_FOLDER
 from .metadata import METADATA, from_metadata, is_bytecode
 from .variants import Build

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..documents import FORMAT, Document, check_format, fields_of, read_json
+from ..formats.documents import FORMAT, Document, check_format, fields_of, read_json
 
 FORWARD, BOTH = "forward", "with backward"
 _LEAST_MS, _MOST_MS = 1e-6, 1e9

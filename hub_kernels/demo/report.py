@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Column, Table
 from rich.text import Text
 
-from .common import build_in_use
+from ..cli.common import build_in_use
 
 if TYPE_CHECKING:
     import torch

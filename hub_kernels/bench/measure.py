@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import __version__
+from ..cli.common import build_in_use
+from ..cli.demo import _device
+from ..demo.measure import watch_cores
 from ..errors import KernelError
-from .bench_cases import CASES, Case, Side, Sides
-from .bench_report import BOTH, FORWARD, Report, Result, Timing
-from .bench_timing import Call, cold_ms, in_turns, wall_ms
-from .common import build_in_use
-from .demo import _device
-from .demo_measure import watch_cores
+from .cases import CASES, Case, Side, Sides
+from .report import BOTH, FORWARD, Report, Result, Timing
+from .timing import Call, cold_ms, in_turns, wall_ms
 
 _OURS = "ours"
 _LARGE_MEMORY = 15 * 2**30  # what a card of 16 GB reports, at least

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
 from ..integrations.moe.switch import switchable_configs
-from .demo_report import plain
+from .report import plain
 
 MRA_TYPES = ("mra", "roberta")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from .errors import KernelError
+from ..errors import KernelError
 from .versions import Version
 
 _DOTTED = re.compile(r"([0-9]{1,2})\.([0-9])([af]?)(\+ptx)?")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from .errors import KernelError
+from ..errors import KernelError
 
 Version = tuple[int, ...]
 

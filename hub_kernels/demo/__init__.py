@@ -1,0 +1,1 @@
+"""`hub-kernels demo`: a real model on stock code and on ours."""
