@@ -12,11 +12,14 @@ from .demo import demo
 from .hub import index, publish
 from .install import install, lock
 from .new import new
+from .run import run
 from .status import cache_command, doctor, list_command
 from .verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+# What follows the name of the program is its own, options too.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 for _command in (demo, new, build, publish, index, install, lock, list_command, doctor, verify, bench, cache_command):
     app.command(_command.__name__.removesuffix("_command"))(_command)
 
