@@ -33,7 +33,7 @@ def test_float64(device, fallbacks, mode):
         case = random_case(device, torch.float64, approx_mode=mode, **options)
         assert_matches(case, case.results(), case.expected())
     assert {reason.partition(":")[0] for reason in fallbacks} == {"mra_attention", "mra_select_blocks"}
-    assert all("got float64" in reason for reason in fallbacks)
+    assert all("got torch.float64" in reason for reason in fallbacks)
 
 
 @pytest.mark.cpu_only

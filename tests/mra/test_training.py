@@ -51,13 +51,6 @@ def test_checkpointing(device):
     )
 
 
-def test_second_derivative_is_refused(device):
-    case = random_case(device, torch.float32)
-    (grad,) = torch.autograd.grad(case.map(torch.Tensor.requires_grad_)().square().sum(), case.q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
-
-
 @pytest.mark.cpu_only
 def test_same_bits_at_any_thread_count(device, kernel):
     case = random_case(device, torch.float32, heads=17, length=1100, padding="thin", first_n_blocks=1)

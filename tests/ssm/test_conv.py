@@ -79,7 +79,7 @@ def test_random_problems(device):
 def test_reference_on_random_problems(device, fallbacks):
     for seed in range(50):
         check(random_case(device, torch.float64, seed))
-    assert "single precision" in fallbacks[0]
+    assert "got an argument in float64" in fallbacks[0]
 
 
 def test_wider_filters_run_in_plain_pytorch(device, fallbacks):

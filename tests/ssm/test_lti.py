@@ -140,7 +140,7 @@ def test_empty_operands(device, fallbacks):
 
 def test_fallbacks_are_reported(device, fallbacks):
     for signals, sizes, reason in [
-        (torch.float64, {}, "double"),
+        (torch.float64, {}, "got torch.float64"),
         (BF16, {"states": 1025}, "1024 states"),
         (FP32, {"channels": 65, "carried": False}, "64 channels"),
     ]:
@@ -158,7 +158,7 @@ def test_fallbacks_are_reported(device, fallbacks):
         ("u", lambda x: x[0], ValueError, r"u of shape \[steps, heads, batch, channels\]"),
         ("u", lambda x: x.long(), TypeError, "u in float32"),
         ("u", lambda x: None, TypeError, "u as a tensor"),
-        ("a", lambda x: x[:1], ValueError, r"a of shape \[2, 20\], got \[1, 20\]"),
+        ("a", lambda x: x[:1], ValueError, r"a of shape \[2, states\], got \[1, 20\]"),
         ("a", lambda x: x.cfloat(), TypeError, "a in float32"),
         ("b", lambda x: x.mT, ValueError, r"b of shape \[2, 20, 6\]"),
         ("c", lambda x: x.to("meta"), ValueError, "c on cpu"),

@@ -55,7 +55,7 @@ def test_fitted_without_state_and_compiled(device, cuda_limits, kernel, name):
         ({"width": 72}, "with norm_w, the CUDA scan takes a width of at most 64"),
         ({"states": 144, "present": ("omega",)}, "at most 128 states"),
         ({"states": 144, "present": ("norm_w",)}, "at most 128 states"),
-        ({"dtype": torch.float64}, "got double"),
+        ({"dtype": torch.float64}, "got torch.float64"),
     ],
 )
 def test_reported_fallback(device, cuda_limits, fallbacks, options, reason):
