@@ -79,9 +79,9 @@ class Mamba3Model(Mamba3PreTrainedModel):
         """
         hidden = self.embed(input_ids, inputs_embeds)
         cache = self._cache_for(hidden, given_cache(cache, kwargs), use_cache)
-        marks = (position_ids, seq_idx, cu_seq_lens_q)
+        marks = kwargs | {"position_ids": position_ids, "seq_idx": seq_idx, "cu_seq_lens_q": cu_seq_lens_q}
         has_past = cache is not None and cache.is_initialized
-        sequences = find_sequences(hidden, attention_mask, *marks, keeps_state=cache is not None, has_past=has_past)
+        sequences = find_sequences(hidden, attention_mask, marks, keeps_state=cache is not None, has_past=has_past)
         if cache is not None and hidden.shape[1]:
             cache.settle(self, attention_mask, hidden.shape[1])
         if output_hidden_states is None:
@@ -178,6 +178,7 @@ class Mamba3ForCausalLM(Mamba3PreTrainedModel, Mamba3GenerationMixin):
             output_hidden_states=output_hidden_states,
             seq_idx=seq_idx,
             cu_seq_lens_q=cu_seq_lens_q,
+            cu_seqlens=kwargs.get("cu_seqlens"),
             return_dict=True,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hub_kernels.ops import MimoState
-
-from .sequences import may_have
+from hub_kernels.packing import may_have
 
 if TYPE_CHECKING:
     from .cache import Mamba3Cache
