@@ -17,6 +17,7 @@ from hub_kernels import ops
 HEADS, WIDTH, STATES, ANGLES = 32, 64, 128, 32
 KINDS = ("Mamba-3 MIMO", "Mamba-3 SISO", "Mamba-2")
 DECODE_BATCH = 128
+PACKED_LENGTH = 700  # of each sequence in a packed row
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -37,13 +38,16 @@ def make_inputs(kind: str, *tokens: int) -> dict[str, Tensor]:
     return inputs | {name: normal(*tokens, *shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
 
 
-def scan_calls(kind: str, batch: int, length: int) -> tuple[Call, Call]:
+def scan_calls(kind: str, batch: int, length: int, packed: bool) -> tuple[Call, Call]:
     """The forward pass alone, and a training step with the gradients of all inputs."""
     inputs = {name: tensor.requires_grad_() for name, tensor in make_inputs(kind, batch, length).items()}
     grad_y = torch.randn_like(inputs["x"])
+    options: dict[str, Any] = {"pairing": "adjacent" if kind == "Mamba-3 SISO" else "split"}
+    if packed:
+        options["cu_seqlens"] = torch.tensor([[*range(0, length, PACKED_LENGTH), length]] * batch, device="cuda")
 
     def forward() -> Any:
-        return ops.mimo_scan(**inputs, pairing="adjacent" if kind == "Mamba-3 SISO" else "split")
+        return ops.mimo_scan(**inputs, **options)
 
     return torch.no_grad()(forward), lambda: torch.autograd.grad(forward(), list(inputs.values()), grad_y)
 
@@ -63,11 +67,12 @@ def main() -> None:
     hub_kernels.get_kernel("ssm", device="cuda")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {hub_kernels.loaded()[0].variant}")
     torch.manual_seed(0)
-    row("scan", "batch", "length", "forward", "with backward", "the same in a CUDA graph", "peak MiB")
+    row("scan", "batch", "length", "packed", "forward", "with backward", "the same in a CUDA graph", "peak MiB")
     for kind in KINDS:
-        for batch, length in ((8, 2048), (1, 16384)):
-            forward, step = scan_calls(kind, batch, length)
-            row(kind, batch, length, cold_ms(forward), cold_ms(step), graph_ms(step), round(peak_mib(step)))
+        for batch, length, packed in ((8, 2048, False), (1, 16384, False), (1, 16384, True)):
+            forward, step = scan_calls(kind, batch, length, packed)
+            times = cold_ms(forward), cold_ms(step), graph_ms(step)
+            row(kind, batch, length, "yes" if packed else "no", *times, round(peak_mib(step)))
 
     rate = copy_bytes_per_ms()
     row(f"decode, batch {DECODE_BATCH}", "step", f"share of the copy's {rate / 1e9:.2f} TB/s")

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "boundaries.h"
 #include "common/arithmetic.h"
 #include "common/context.h"
 #include "view.h"
@@ -16,24 +17,6 @@ namespace hk::ssm::conv {
 // A filter has this many taps, the last for the present token. A narrower one lacks the first of them.
 constexpr int kTaps = 4, kHistory = kTaps - 1;
 constexpr int64_t kMaxSize = 1 << 30;  // of each axis, so that an index along it fits an int
-
-// The tokens of one sequence, or the unused ones at the end of a row.
-struct Span {
-  int begin, end;
-  bool used;
-};
-
-// Dense [batch, count], in int64 if `wide` and in int32 if not. Null data means one sequence a row.
-struct Boundaries {
-  const void* data;
-  int64_t count;
-  bool wide;
-
-  HK_HOST_DEVICE int64_t at(int row, int64_t index) const {
-    index += row * count;
-    return wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
-  }
-};
 
 struct Conv {
   int batch, length, channels, width;
@@ -49,22 +32,7 @@ struct Conv {
   // Where a token starts in a result, which is dense and has the dtype of x.
   HK_HOST_DEVICE int64_t dense_index(int row, int token) const { return (int64_t{row} * length + token) * channels; }
 
-  // The span holds the token and lies within the row, whatever the values of the boundaries.
-  HK_HOST_DEVICE Span span_at(int row, int token) const {
-    Span span{0, length, !boundaries.data};
-    for (int64_t low = 0, high = boundaries.count; low < high;) {
-      const int64_t middle = (low + high) / 2, value = boundaries.at(row, middle);
-      if (value <= token) {
-        low = middle + 1;
-        if (value > span.begin) span.begin = value;
-      } else {
-        high = middle;
-        span.used = true;
-        if (value < span.end) span.end = value;
-      }
-    }
-    return span;
-  }
+  HK_HOST_DEVICE Span span_at(int row, int token) const { return boundaries.span_at(row, token, length); }
 
   // Empty if the row has no token.
   HK_HOST_DEVICE Span last_span(int row) const {

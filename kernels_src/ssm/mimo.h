@@ -42,11 +42,13 @@ constexpr int64_t kMaxStrideBytes = UINT32_MAX;  // of a View, and from one toke
 
 // phases[batch, length, heads, angles] = (start + the running sum of pi * tanh(omega) * dt) mod 2 pi.
 // dt is dense [batch, length, heads] and start dense [batch, heads, angles], or null for zeros. Where restarts, dense
-// [batch, length] or null, is nonzero, the sum begins again from zero with that token.
+// [batch, length] or null, is nonzero, the sum begins again from zero with that token. With restarts, a term
+// or a start that is not finite adds some finite angle, and packed_scan() looks for those. Without, it leaves NaN.
 void phases(Context& context, const Sizes& sizes, const View& omega, const float* dt, const float* start,
             const uint8_t* restarts, float* phases);
 
 // From the gradient of each term pi * tanh(omega) * dt. All but omega are dense; grad_omega has omega's dtype.
+// It is zero where dt is, as at an unused token, whatever omega and grad_turns hold there.
 void phases_backward(Context& context, const Sizes& sizes, const View& omega, const float* dt, const float* grad_turns,
                      void* grad_omega, float* grad_dt);
 

@@ -149,6 +149,29 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(device, width):
     assert results["grad x"][0].isnan().nonzero().tolist() == [[3, token] for token in reached]
 
 
+@pytest.mark.parametrize("width", [4, 5], ids=["native", "reference"])
+@pytest.mark.parametrize(("begin", "end"), [(0, 10), (10, 12), (12, 25), (25, 30)])
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_a_nan_or_an_infinity_stays_in_its_sequence(device, fallbacks, width, begin, end, fault):
+    """The state goes with the first sequence and comes from the third. The last five positions are unused."""
+    case = conv_case(device, torch.float32, 1, length=30, width=width, slots=4, bounds=[[0, 10, 12, 25]])
+    clean = case.results()
+    case.inputs["x"][..., begin:end] = case.cotangents["y"][..., begin:end] = fault
+    if begin == 0:
+        case.inputs["state"].fill_(fault)
+    if end == 25:
+        case.cotangents["updated"].fill_(fault)
+    results = case.results()
+    assert bool(fallbacks) == (width > 4)
+    if begin < 25:
+        for name in ("y", "grad x"):
+            assert not results[name][..., begin:end].isfinite().any(), name
+            results[name][..., begin:end] = clean[name][..., begin:end]
+        for name in ("grad weight", "grad bias", *{0: ["grad state"], 12: ["updated"]}.get(begin, [])):
+            assert not results.pop(name).isfinite().all(), name
+    assert_same_bits(results, clean)
+
+
 def test_large_sums(device):
     x = torch.tensor([-3e38, -200, -88.5, 0, 100, 3e38], device=device, requires_grad=True)
     y = ops.causal_conv1d(x[None, None], torch.ones(1, 1, device=device), activation="silu")

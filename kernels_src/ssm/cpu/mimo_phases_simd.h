@@ -9,16 +9,24 @@ inline Floats read_omega(const View& omega, const Sizes& s, int64_t batch, int64
   return load(row);
 }
 
+inline Floats finite_or_zero(Floats x) { return abs(x) < INFINITY ? x : Floats{}; }
+
 void head_phases(const Sizes& s, const View& omega, const float* dt, const float* start, const uint8_t* restarts,
                  float* phases, int64_t batch, int64_t head) {
   for (int64_t j = 0; j < s.angles; j += kLanes) {
     const int64_t count = s.angles - j;
-    RunningPhase phase(start ? load(start + (batch * s.heads + head) * s.angles + j, count) : Floats{});
+    const Floats before = start ? load(start + (batch * s.heads + head) * s.angles + j, count) : Floats{};
+    RunningPhase phase(restarts ? finite_or_zero(before) : before);
     for (int64_t token = 0; token < s.length; ++token) {
       const int64_t position = batch * s.length + token, index = position * s.heads + head;
-      if (restarts && restarts[position]) phase = RunningPhase(Floats{});
-      store(phases + index * s.angles + j, phase.advance(read_omega(omega, s, batch, token, head, j), dt[index]),
-            count);
+      Floats rate = read_omega(omega, s, batch, token, head, j);
+      float step = dt[index];
+      if (restarts) {
+        if (restarts[position]) phase = RunningPhase(Floats{});
+        rate = rate == rate ? rate : Floats{};
+        if (!std::isfinite(step)) step = 0;
+      }
+      store(phases + index * s.angles + j, phase.advance(rate, step), count);
     }
   }
 }
@@ -34,7 +42,7 @@ void token_backward(const Sizes& s, const View& omega, const float* dt, const fl
       const Floats grad = float(kPi) * load(grad_turns + offset, count), small = exp_of_negative(-2 * abs(rate));
       total = fma(grad, tanh(rate), total);
       float row[kLanes];
-      store(row, grad * dt[index] * 4 * small / ((1 + small) * (1 + small)));
+      store(row, dt[index] == 0 ? Floats{} : grad * dt[index] * 4 * small / ((1 + small) * (1 + small)));
       write_row(grad_omega, omega.dtype, offset, row, count);
     }
     grad_dt[index] = sum(total);

@@ -29,6 +29,13 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("mimo_scan_backward(" SCAN
               ", Tensor checkpoints, Tensor grad_y, Tensor? grad_last, bool want_first) -> (" FOUR ", " FOUR ", " FOUR
               ", " FOUR ")");
+  library.def("mimo_packed_scan(" SCAN
+              ", Tensor? first, bool want_last, bool want_checkpoints, Tensor boundaries, Tensor? omega, Tensor? start)"
+              " -> (" FOUR ")");
+  library.def(
+      "mimo_packed_scan_backward(" SCAN
+      ", Tensor checkpoints, Tensor grad_y, Tensor? grad_last, bool want_first, Tensor boundaries, Tensor faults)"
+      " -> (" FOUR ", " FOUR ", " FOUR ", " FOUR ")");
   library.def(
       "mimo_step(Tensor x, Tensor b, Tensor c, Tensor dt, Tensor log_decay, Tensor? trap, Tensor? omega, Tensor? "
       "z, " PER_HEAD
@@ -50,5 +57,7 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("mimo_phases_backward", TORCH_BOX(&mimo::phases_backward));
   library.impl("mimo_scan", TORCH_BOX(&mimo::scan));
   library.impl("mimo_scan_backward", TORCH_BOX(&mimo::scan_backward));
+  library.impl("mimo_packed_scan", TORCH_BOX(&mimo::packed_scan));
+  library.impl("mimo_packed_scan_backward", TORCH_BOX(&mimo::packed_scan_backward));
   library.impl("mimo_step", TORCH_BOX(&mimo::step));
 }

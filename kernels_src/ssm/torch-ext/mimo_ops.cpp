@@ -1,4 +1,5 @@
 #include "mimo_operands.h"
+#include "mimo_packed.h"
 
 namespace hk::ssm::mimo_ops {
 namespace {
@@ -63,6 +64,67 @@ float* in_place(const Call& call, const Tensor& tensor, const char* name, Shape 
   return tensor.numel() ? static_cast<float*>(tensor.data_ptr()) : nullptr;
 }
 
+// Allocates a forward pass's results, and calls run(first, y, last, checkpoints).
+template <class Run>
+std::tuple<Tensor, Tensor, Tensor> forward(Call& call, const Sizes& s, ScalarType dtype, const MaybeTensor& first,
+                                           bool want_last, bool want_checkpoints, const Run& run) {
+  const Shape state = {s.batch, s.heads, s.width, s.states};
+  const float* before = floats(call, first, "first", state);
+  void* y;
+  float *last, *checkpoints;
+  std::tuple results{result(call, y, {s.batch, s.length, s.heads, s.width}, dtype),
+                     result(call, last, state, kFloat, want_last),
+                     result(call, checkpoints, {checkpoint_floats(s)}, kFloat, want_checkpoints)};
+  run(before, y, last, checkpoints);
+  return results;
+}
+
+// Allocates the gradients, and calls run(checkpoints, grad_y, grad_last, grads).
+template <class Run>
+Gradients backward(Call& call, const Scan& scan, ScalarType dtype, const Tensor& checkpoints, const Tensor& grad_y,
+                   const MaybeTensor& grad_last, bool want_first, const Run& run) {
+  const Sizes& s = scan.sizes;
+  const Shape values = {s.batch, s.length, s.heads, s.width}, keys = {s.batch, s.length, s.rank, s.groups, s.states};
+  const Shape tokens = {s.batch, s.length, s.heads}, state = {s.batch, s.heads, s.width, s.states};
+  const Shape biases = {s.heads, s.rank, s.states}, weights = {s.heads, s.rank, s.width};
+  const float* saved = floats(call, checkpoints, "checkpoints", {checkpoint_floats(s)});
+  const Rows grad_rows = rows(call, grad_y, "grad_y", values, dtype);
+  const float* after = floats(call, grad_last, "grad_last", state);
+  ScanGrads grads;
+  Gradients results{result(call, grads.x, values, dtype),
+                    result(call, grads.z, values, dtype, scan.z.data),
+                    result(call, grads.b, keys, dtype),
+                    result(call, grads.c, keys, dtype),
+                    result(call, grads.per_token.log_decay, tokens, kFloat),
+                    result(call, grads.per_token.now, tokens, kFloat),
+                    result(call, grads.per_token.later, tokens, kFloat),
+                    result(call, grads.per_head.b_bias, biases, kFloat, scan.per_head.b_bias),
+                    result(call, grads.per_head.c_bias, biases, kFloat, scan.per_head.c_bias),
+                    result(call, grads.per_head.w_x, weights, kFloat, scan.per_head.w_x),
+                    result(call, grads.per_head.w_z, weights, kFloat, scan.per_head.w_z),
+                    result(call, grads.per_head.w_o, weights, kFloat, scan.per_head.w_o),
+                    result(call, grads.per_head.skip, {s.heads}, kFloat, scan.per_head.skip),
+                    result(call, grads.per_head.norm_w, {s.heads, s.width}, kFloat, scan.per_head.norm_w),
+                    result(call, grads.turns, {s.batch, s.length, s.heads, s.angles}, kFloat, scan.phases),
+                    result(call, grads.first, state, kFloat, want_first)};
+  run(saved, grad_rows, after, grads);
+  return results;
+}
+
+int64_t fault_bytes(const Sizes& s) { return s.batch * s.length * s.heads * Faults::kCellBytes; }
+
+// `memory` is a new tensor of fault_bytes().
+Faults faults_in(Call& call, const Tensor& memory, const Sizes& s, const Tensor& boundaries) {
+  HK_CHECK(std::max({s.batch * s.length, s.batch * s.heads, s.rank * s.heads, s.width, s.states}) <= 1 << 30,
+           "expected at most 2^30 packed tokens, heads, columns and states, got ", s.batch, " rows of ", s.length,
+           " tokens with ", s.heads, " heads of ", s.width, " x ", s.states, "; split the input");
+  const int64_t count = sizes_of(boundaries, "boundaries", 2)[1];
+  call.check(boundaries, "boundaries", {s.batch, count}, ScalarType::Long);
+  Faults faults{int(s.batch), int(s.length), int(s.heads), {call.dense(boundaries), count, true}, data_of<int>(memory)};
+  faults.alone = reinterpret_cast<uint8_t*>(faults.depths + s.batch * s.length * s.heads);
+  return faults;
+}
+
 }  // namespace
 
 Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, const MaybeTensor& restarts) {
@@ -96,49 +158,44 @@ std::tuple<Tensor, Tensor> phases_backward(const Tensor& omega, const Tensor& dt
 std::tuple<Tensor, Tensor, Tensor> scan(HK_MIMO_SCAN, const MaybeTensor& first, bool want_last, bool want_checkpoints) {
   Call call(x);
   const Scan scan = HK_SCAN_OF(call);
-  const Sizes& s = scan.sizes;
-  const Shape state = {s.batch, s.heads, s.width, s.states};
-  const float* before = floats(call, first, "first", state);
-  void* y;
-  float *last, *checkpoints;
-  std::tuple results{result(call, y, {s.batch, s.length, s.heads, s.width}, x.scalar_type()),
-                     result(call, last, state, kFloat, want_last),
-                     result(call, checkpoints, {checkpoint_floats(s)}, kFloat, want_checkpoints)};
-  ssm::scan(call, scan, before, y, last, checkpoints);
-  return results;
+  return forward(call, scan.sizes, x.scalar_type(), first, want_last, want_checkpoints,
+                 [&](auto... rest) { ssm::scan(call, scan, rest...); });
 }
 
 Gradients scan_backward(HK_MIMO_SCAN, const Tensor& checkpoints, const Tensor& grad_y, const MaybeTensor& grad_last,
                         bool want_first) {
   Call call(x);
   const Scan scan = HK_SCAN_OF(call);
+  return backward(call, scan, x.scalar_type(), checkpoints, grad_y, grad_last, want_first,
+                  [&](const auto&... rest) { ssm::scan_backward(call, scan, rest...); });
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> packed_scan(HK_MIMO_SCAN, const MaybeTensor& first, bool want_last,
+                                                       bool want_checkpoints, const Tensor& boundaries,
+                                                       const MaybeTensor& omega, const MaybeTensor& start) {
+  Call call(x);
+  const Scan scan = HK_SCAN_OF(call);
   const Sizes& s = scan.sizes;
-  const ScalarType dtype = x.scalar_type();
-  const Shape values = {s.batch, s.length, s.heads, s.width}, keys = {s.batch, s.length, s.rank, s.groups, s.states};
-  const Shape tokens = {s.batch, s.length, s.heads}, state = {s.batch, s.heads, s.width, s.states};
-  const Shape biases = {s.heads, s.rank, s.states}, weights = {s.heads, s.rank, s.width};
-  const float* saved = floats(call, checkpoints, "checkpoints", {checkpoint_floats(s)});
-  const Rows grad_rows = rows(call, grad_y, "grad_y", values, dtype);
-  const float* after = floats(call, grad_last, "grad_last", state);
-  ScanGrads grads;
-  Gradients results{result(call, grads.x, values, dtype),
-                    result(call, grads.z, values, dtype, z.has_value()),
-                    result(call, grads.b, keys, dtype),
-                    result(call, grads.c, keys, dtype),
-                    result(call, grads.per_token.log_decay, tokens, kFloat),
-                    result(call, grads.per_token.now, tokens, kFloat),
-                    result(call, grads.per_token.later, tokens, kFloat),
-                    result(call, grads.per_head.b_bias, biases, kFloat, b_bias.has_value()),
-                    result(call, grads.per_head.c_bias, biases, kFloat, c_bias.has_value()),
-                    result(call, grads.per_head.w_x, weights, kFloat, w_x.has_value()),
-                    result(call, grads.per_head.w_z, weights, kFloat, w_z.has_value()),
-                    result(call, grads.per_head.w_o, weights, kFloat, w_o.has_value()),
-                    result(call, grads.per_head.skip, {s.heads}, kFloat, skip.has_value()),
-                    result(call, grads.per_head.norm_w, {s.heads, s.width}, kFloat, norm_w.has_value()),
-                    result(call, grads.turns, {s.batch, s.length, s.heads, s.angles}, kFloat, phases.has_value()),
-                    result(call, grads.first, state, kFloat, want_first)};
-  ssm::scan_backward(call, scan, saved, grad_rows, after, grads);
-  return results;
+  HK_CHECK(omega.has_value() == phases.has_value() && (omega || !start), "expected omega with phases and with start");
+  const Turning turning{view(call, omega, "omega", {s.batch, s.length, s.heads, s.angles}),
+                        floats(call, start, "start", {s.batch, s.heads, s.angles})};
+  Tensor memory = call.empty({fault_bytes(s)}, ScalarType::Byte);
+  torch::stable::zero_(memory);
+  const Faults faults = faults_in(call, memory, s, boundaries);
+  const auto run = [&](auto... rest) { ssm::packed_scan(call, scan, turning, faults, rest...); };
+  return std::tuple_cat(forward(call, s, x.scalar_type(), first, want_last, want_checkpoints, run), std::tuple{memory});
+}
+
+Gradients packed_scan_backward(HK_MIMO_SCAN, const Tensor& checkpoints, const Tensor& grad_y,
+                               const MaybeTensor& grad_last, bool want_first, const Tensor& boundaries,
+                               const Tensor& faults) {
+  Call call(x);
+  const Scan scan = HK_SCAN_OF(call);
+  call.check(faults, "faults", {fault_bytes(scan.sizes)}, ScalarType::Byte);
+  const Tensor memory = call.dense_copy(faults);  // another backward pass may follow, with other gradients
+  const Faults own = faults_in(call, memory, scan.sizes, boundaries);
+  return backward(call, scan, x.scalar_type(), checkpoints, grad_y, grad_last, want_first,
+                  [&](const auto&... rest) { ssm::packed_scan_backward(call, scan, own, rest...); });
 }
 
 Tensor step(const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& dt, const Tensor& log_decay,

@@ -31,6 +31,15 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Ten
 Gradients scan_backward(HK_MIMO_SCAN, const Tensor& checkpoints, const Tensor& grad_y, const MaybeTensor& grad_last,
                         bool want_first);
 
+// The same two for packed sequences, with int64 boundaries [batch, count]. The forward pass also takes what the phases
+// were made of, and returns the faults that it has found.
+std::tuple<Tensor, Tensor, Tensor, Tensor> packed_scan(HK_MIMO_SCAN, const MaybeTensor& first, bool want_last,
+                                                       bool want_checkpoints, const Tensor& boundaries,
+                                                       const MaybeTensor& omega, const MaybeTensor& start);
+Gradients packed_scan_backward(HK_MIMO_SCAN, const Tensor& checkpoints, const Tensor& grad_y,
+                               const MaybeTensor& grad_last, bool want_first, const Tensor& boundaries,
+                               const Tensor& faults);
+
 Tensor step(const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& dt, const Tensor& log_decay,
             const MaybeTensor& trap, const MaybeTensor& omega, const MaybeTensor& z, HK_MIMO_PER_HEAD,
             const MaybeTensor& phase, const Tensor& state, const MaybeTensor& k_prev, const MaybeTensor& x_prev,

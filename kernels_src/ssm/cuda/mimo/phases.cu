@@ -25,7 +25,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
                       angle * omega.strides[3];
   follow_previous_kernel();
 
-  uint32_t carried = start ? to_fixed(start[(sample * sizes.heads + head) * sizes.angles + angle] / kPi) : 0;
+  const float origin = start ? start[(sample * sizes.heads + head) * sizes.angles + angle] : 0;
+  uint32_t carried = to_fixed(origin / kPi);
+  float lost = lost_in_fixed(origin);
   for (int64_t base = 0, buffer = 0; base < sizes.length; base += kRuns * kRun, buffer ^= 1) {
     const int64_t token = base + run * kRun;
     const int count = min(sizes.length - token, int64_t(kRun));
@@ -40,7 +42,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     uint32_t sums[kRun], sum = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      sums[i] = sum = (restart_bits >> i & 1 ? 0 : sum) + to_fixed(tanhf(rate[i]) * step[i]);
+      const float half_turns = tanhf(rate[i]) * step[i];
+      sums[i] = sum = (restart_bits >> i & 1 ? 0 : sum) + to_fixed(half_turns);
+      lost += lost_in_fixed(half_turns);
     }
     run_sums[buffer][run][lane] = sum;
     if (lane == 0) run_restarts[buffer][run] = restart_bits;
@@ -58,6 +62,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
       if (restart_bits >> i & 1) before = 0;
       if (i < count) out[i * out_stride] = to_radians(before + sums[i]);
     }
+  }
+
+  // If the sums have lost a NaN, a thread for each angle goes through the tokens again to put it back.
+  if (restarts || !__syncthreads_or(lost != 0) || run > 0) return;
+  lost = start ? lost_in_fixed(start[(sample * sizes.heads + head) * sizes.angles + angle]) : 0;
+#pragma unroll 1
+  for (int64_t token = 0; token < sizes.length; ++token) {
+    if (lost == 0)
+      lost = lost_in_fixed(tanhf(float(rates[token * omega.strides[1]])) * dt[first + token * sizes.heads]);
+    if (lost != 0) phases[first * sizes.angles + angle + token * out_stride] = lost;
   }
 }
 
@@ -89,7 +103,7 @@ __global__ void __launch_bounds__(kGradThreads) turn_grads(const Sizes sizes, co
     for (int i = 0, angle = first; i < kBatch; ++i, angle += kLanesPerToken) {
       if (angle >= sizes.angles) break;
       const float tanh = tanhf(rate[i]);
-      grad_omega[index * sizes.angles + angle] = Rate(kPi * grad[i] * step * (1 - tanh * tanh));
+      grad_omega[index * sizes.angles + angle] = Rate(step == 0 ? 0.0f : kPi * grad[i] * step * (1 - tanh * tanh));
       sum = fmaf(grad[i], tanh, sum);
     }
   }

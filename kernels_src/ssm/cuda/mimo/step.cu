@@ -134,9 +134,10 @@ class HeadStep {
       k[j] = cols[j] < states_ ? b[j] + b_bias[j].or_else(0) : 0;
     }
     if (turns) {
-      const uint32_t turned = to_fixed(angle * (1 / kPi)) + to_fixed(tanhf(rate) * dt);
-      sincospif(int(turned) * 0x1p-31f, &sin, &cos);
-      if (rank == 0) vectors_.phase[i] = to_radians(turned);
+      const float before = angle * (1 / kPi), half_turns = tanhf(rate) * dt, lost = lost_in_fixed(before + half_turns);
+      const uint32_t turned = to_fixed(before) + to_fixed(half_turns);
+      sincospif(int(turned) * 0x1p-31f + lost, &sin, &cos);
+      if (rank == 0) vectors_.phase[i] = to_radians(turned) + lost;
     }
     for (int j : {0, 1}) {
       const int at = rank * vectors_.states + cols[j];

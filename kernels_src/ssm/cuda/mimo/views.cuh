@@ -46,6 +46,9 @@ class Source {
 // An angle as a fraction of a turn in 32 bits, so that sums are exact and wrap by themselves.
 __device__ __forceinline__ uint32_t to_fixed(float half_turns) { return __float2ll_rn(half_turns * 0x1p31f); }
 
+// NaN for what has no fixed form, and else zero.
+__device__ __forceinline__ float lost_in_fixed(float value) { return 0 * value; }
+
 // In [0, 2 pi).
 __device__ __forceinline__ float to_radians(uint32_t fixed) {
   const float radians = fixed * (kPi * 0x1p-31f);

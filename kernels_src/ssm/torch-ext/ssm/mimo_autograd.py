@@ -15,10 +15,10 @@ Options = tuple[bool, int, bool]  # whether pairs are split, the width that the 
 
 
 def scan(terms: Recurrence, pairing: str, want_last: bool, norm_width: int) -> Scanned:
-    *tensors, start, first, restarts = terms
+    *tensors, start, first, restarts, bounds = terms
     if first is not None and needs_gradient(*terms):  # they are saved, and a step may overwrite the caller's
         start, first = None if start is None else start.clone(), first.clone()
-    return Scanned(*_scan(*tensors, start, first, restarts, (pairing == "split", norm_width, want_last)))
+    return Scanned(*_scan(*tensors, start, first, restarts, bounds, (pairing == "split", norm_width, want_last)))
 
 
 def _operands(terms: Recurrence) -> tuple[Any, ...]:
@@ -28,17 +28,21 @@ def _operands(terms: Recurrence) -> tuple[Any, ...]:
 
 def _forward(
     terms: Recurrence, split: bool, norm_width: int, want_last: bool, want_checkpoints: bool
-) -> tuple[tuple[Tensor, ...], Tensor | None, Tensor]:
-    """The fields of `Scanned` that are there, the phases and the checkpoints."""
-    phases = None
+) -> tuple[tuple[Tensor, ...], Tensor | None, Tensor, Tensor | None]:
+    """The fields of `Scanned` that are there, the phases, the checkpoints, and the faults of packed sequences."""
+    phases = faults = None
     if terms.omega is not None:
         phases = mimo_native.mimo_phases(terms.omega, terms.dt, terms.start, terms.restarts)
-    y, last, checkpoints = mimo_native.mimo_scan(
-        *_operands(terms), phases, split, norm_width, terms.first, want_last, want_checkpoints
-    )
-    if not want_last:
-        return (y,), phases, checkpoints
-    return (y, last) if phases is None else (y, last, phases[:, -1].clone()), phases, checkpoints
+    arguments = (*_operands(terms), phases, split, norm_width, terms.first, want_last, want_checkpoints)
+    if terms.bounds is None:
+        y, last, checkpoints = mimo_native.mimo_scan(*arguments)
+    else:
+        y, last, checkpoints, faults = mimo_native.mimo_packed_scan(*arguments, terms.bounds, terms.omega, terms.start)
+    if not want_last or phases is None:
+        return (y, last) if want_last else (y,), phases, checkpoints, faults
+    # Packed phases are always finite, but a fault in them has made all of the head's last U NaN.
+    phase = phases[:, -1].clone() if faults is None else phases[:, -1].masked_fill(last[:, :, 0, :1].isnan(), torch.nan)
+    return (y, last, phase), phases, checkpoints, faults
 
 
 def _turning(grad: Tensor, state: Tensor, angles: int, split: bool) -> Tensor:
@@ -54,7 +58,7 @@ def _add_to_last_sequence(turns: Tensor, constant: Tensor, restarts: Tensor | No
         turns.add_(constant[:, None])
     else:
         sequences = restarts.cumsum(1)
-        turns.addcmul_((sequences == sequences[:, -1:]).to(turns.dtype)[..., None, None], constant[:, None])
+        turns.add_(torch.where((sequences == sequences[:, -1:])[..., None, None], constant[:, None], 0))
 
 
 def _scan_without_gradient(*arguments: Any) -> tuple[Tensor, ...]:
@@ -68,9 +72,9 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         *tensors, (split, norm_width, want_last) = arguments
-        results, phases, checkpoints = _forward(Recurrence(*tensors), split, norm_width, want_last, True)
+        results, phases, checkpoints, faults = _forward(Recurrence(*tensors), split, norm_width, want_last, True)
         last = results[1].clone() if want_last and phases is not None else None  # a step may overwrite the result
-        ctx.save_for_backward(*tensors, phases, checkpoints, last)
+        ctx.save_for_backward(*tensors, phases, checkpoints, faults, last)
         ctx.options = split, norm_width, want_last
         allow_missing_grads(ctx)
         return results
@@ -78,14 +82,16 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         grad_y, grad_last, grad_phase = (*incoming, None, None)[:3]
-        *tensors, phases, checkpoints, last = ctx.saved_tensors
+        *tensors, phases, checkpoints, faults, last = ctx.saved_tensors
         terms, (split, norm_width, _) = Recurrence(*tensors), ctx.options
         has_first = terms.first is not None
         if grad_y is None:
             grad_y = terms.x.new_zeros(terms.x.shape[-1]).expand(terms.x.shape)
-        *grads, turns, grad_first = mimo_native.mimo_scan_backward(
-            *_operands(terms), phases, split, norm_width, checkpoints, grad_y, grad_last, has_first
-        )
+        arguments = (*_operands(terms), phases, split, norm_width, checkpoints, grad_y, grad_last, has_first)
+        if terms.bounds is None:
+            *grads, turns, grad_first = mimo_native.mimo_scan_backward(*arguments)
+        else:
+            *grads, turns, grad_first = mimo_native.mimo_packed_scan_backward(*arguments, terms.bounds, faults)
 
         grad_omega = grad_dt = grad_start = None
         if terms.omega is not None:
@@ -103,12 +109,12 @@ class _Scan(torch.autograd.Function):
             both = grads[5].add_(grads[6])
             grad_dt = both if grad_dt is None else grad_dt.add_(both)
         given = [None if tensor is None else grad for tensor, grad in zip(tensors[:_OPERANDS], grads, strict=True)]
-        return *given, grad_omega, grad_dt, grad_start, grad_first if has_first else None, None, None
+        return *given, grad_omega, grad_dt, grad_start, grad_first if has_first else None, None, None, None
 
     @staticmethod
     def replay(ctx: Any, *saved: Any) -> tuple[Tensor, ...]:
         split, norm_width, want_last = ctx.options
-        scanned = mimo_reference.scan(Recurrence(*saved[:-3]), "split" if split else "adjacent", want_last, norm_width)
+        scanned = mimo_reference.scan(Recurrence(*saved[:-4]), "split" if split else "adjacent", want_last, norm_width)
         return tuple(result for result in scanned if result is not None)
 
 

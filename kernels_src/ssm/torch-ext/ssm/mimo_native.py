@@ -29,8 +29,7 @@ def mimo_phases_backward(omega: Tensor, dt: Tensor, grad_turns: Tensor) -> tuple
     return omega.new_empty(omega.shape), dt.new_empty(dt.shape)
 
 
-@native_op
-def mimo_scan(x: Tensor, z: Tensor | None, b: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _scanned(x: Tensor, z: Tensor | None, b: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, width), (rank, _, states) = x.shape, b.shape[2:]
     want_last, want_checkpoints = others[-2:]
     interval = checkpoint_interval(rank)
@@ -39,12 +38,33 @@ def mimo_scan(x: Tensor, z: Tensor | None, b: Tensor, *others: Any) -> tuple[Ten
     return x.new_empty(x.shape), _floats(x, (batch, heads, width, states), want_last), checkpoints
 
 
-@native_op
-def mimo_scan_backward(x: Tensor, z: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
+def _gradients(x: Tensor, z: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
     tensors, want_first = others[:-6], others[-1]  # from b to the phases
     grads = [_floats(x, (0,)) if tensor is None else tensor.new_empty(tensor.shape) for tensor in tensors]
     grad_first = _floats(x, (x.shape[0], *x.shape[2:], tensors[0].shape[-1]), want_first)
     return x.new_empty(x.shape), x.new_empty((0,) if z is None else x.shape), *grads, grad_first
+
+
+@native_op
+def mimo_scan(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _scanned(*arguments)
+
+
+@native_op
+def mimo_scan_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _gradients(*arguments)
+
+
+@native_op
+def mimo_packed_scan(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x = arguments[0]
+    fault_bytes = 5 * x.shape[0] * x.shape[1] * x.shape[2]  # Faults::kCellBytes for each head of each token
+    return *_scanned(*arguments[:-3]), x.new_empty(fault_bytes, dtype=torch.uint8)
+
+
+@native_op
+def mimo_packed_scan_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _gradients(*arguments[:-2])
 
 
 @native_op

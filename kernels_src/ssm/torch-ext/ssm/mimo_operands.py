@@ -53,6 +53,7 @@ class Recurrence(NamedTuple):
     start: Tensor | None  # the phase before the first token
     first: Tensor | None  # U before the first token
     restarts: Tensor | None  # bool [B, T]: where the phase begins again, which is never at token 0
+    bounds: Tensor | None  # int64 [B, S + 1], with `restarts`: the boundaries. y is zero from the last on
 
 
 class Scanned(NamedTuple):

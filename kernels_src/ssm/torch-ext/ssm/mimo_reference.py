@@ -9,16 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .mimo_isolation import isolated
 from .mimo_operands import Inputs, MimoState, Recurrence, Scanned, precision_for
 
 NORM_EPSILON = 1e-5
 
 
 def scan(terms: Recurrence, pairing: str, want_last: bool, norm_width: int | None = None) -> Scanned:
-    """Matrix products within each chunk, and a loop that takes U from one chunk to the next.
+    """`norm_width` is the width before any padding with zeros."""
+    if terms.restarts is None or terms.bounds is None:
+        return _in_chunks(terms, pairing, want_last, norm_width)
+    end = terms.bounds[:, -1]
+    return isolated(lambda sound: _in_chunks(sound, pairing, want_last, norm_width), terms, terms.restarts, end)
 
-    `norm_width` is the width before any padding with zeros.
-    """
+
+def _in_chunks(terms: Recurrence, pairing: str, want_last: bool, norm_width: int | None) -> Scanned:
+    """Matrix products within each chunk, and a loop that takes U from one chunk to the next."""
     dtype, (batch, length, heads, width) = precision_for(terms.x), terms.x.shape
     phases = None if terms.omega is None else _phases(terms, terms.omega).to(dtype)
     keys = head_vectors(terms.b.to(dtype), terms.b_bias, phases, heads, pairing)

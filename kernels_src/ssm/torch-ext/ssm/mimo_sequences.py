@@ -17,7 +17,7 @@ Scanner = Callable[[Recurrence, str, bool], Scanned]
 class _Packing(NamedTuple):
     restarts: Tensor  # bool [B, T]: the first token of each sequence but the first
     unused: Tensor  # bool [B, T, 1]
-    end: Tensor  # [B]: the number of tokens in use
+    bounds: Tensor  # int64 [B, S + 1]; the last is the number of tokens in use
 
 
 def scan_with(
@@ -33,14 +33,12 @@ def scan_with(
     packing = None if cu_seqlens is None else _packing(cu_seqlens, inputs.x)
     terms = _recurrence(inputs, carried, packing)
     y, last, phase = scanner(terms, pairing, keep)
-    if packing is not None:
-        y = y.masked_fill_(packing.unused[..., None], 0)
     if last is None:
         return y, None
 
     k_prev, x_prev = _last_token(terms, phase, pairing, packing)
     if packing is not None:  # A row without a token keeps what it had.
-        idle, given = (packing.end == 0)[:, None, None], carried is not None and carried.k_prev is not None
+        idle, given = packing.unused[:, :1], carried is not None and carried.k_prev is not None
         k_prev = torch.where(idle[..., None], carried.k_prev if carried and given else 0.0, k_prev)
         x_prev = torch.where(idle, carried.x_prev if carried and given else 0.0, x_prev)
     if phase is None:
@@ -61,7 +59,7 @@ def _packing(cu_seqlens: Tensor, x: Tensor) -> _Packing:
     inner = torch.where(bounds < end, bounds, 0)
     tokens = torch.arange(length, device=x.device)
     restarts = bounds.new_zeros(batch, length, dtype=torch.bool).scatter(1, inner, True) & (tokens > 0)
-    return _Packing(restarts, (tokens >= end)[..., None], end[:, 0])
+    return _Packing(restarts, (tokens >= end)[..., None], bounds)
 
 
 def _recurrence(inputs: Inputs, carried: MimoState | None, packing: _Packing | None) -> Recurrence:
@@ -71,11 +69,12 @@ def _recurrence(inputs: Inputs, carried: MimoState | None, packing: _Packing | N
     b_bias, c_bias, w_x, w_z, w_o, skip, norm_w = (_cast(weight, dtype) for weight in per_head)
     if omega is not None and omega.dtype == torch.float64:
         omega = omega.to(dtype)
-    restarts = None
+    restarts = bounds = None
     if packing is not None:  # An unused position leaves the state and the phase as they are.
-        restarts = packing.restarts
-        dt = dt.masked_fill(packing.unused, 0)
-        log_decay = log_decay.masked_fill(packing.unused, 0).masked_fill_(restarts[..., None], -math.inf)
+        restarts, unused, bounds = packing
+        dt, log_decay = dt.masked_fill(unused, 0), log_decay.masked_fill(unused, 0)
+        trap = None if trap is None else trap.masked_fill(unused, 0)
+        log_decay = log_decay.masked_fill(restarts[..., None] & (log_decay < math.inf), -math.inf)  # a NaN stays
 
     now = later = None
     first = None if carried is None else carried.state
@@ -83,13 +82,13 @@ def _recurrence(inputs: Inputs, carried: MimoState | None, packing: _Packing | N
         now = _cast(trap, dtype).sigmoid() * dt
         previous = dt - now  # how much a token's step takes of the token before
         if restarts is not None:
-            previous = previous.masked_fill_(restarts[..., None], 0)
+            previous = previous.masked_fill(restarts[..., None], 0)
         later = now + F.pad(previous, (0, 0, -1, 1))
         if carried is not None:
             first = with_previous_token(carried, previous[:, 0], w_x)
     start = None if carried is None or omega is None else carried.phase
     weights = (b_bias, c_bias, w_x, w_z, w_o, skip, norm_w)
-    return Recurrence(x, z, b, c, log_decay, now, later, *weights, omega, dt, start, first, restarts)
+    return Recurrence(x, z, b, c, log_decay, now, later, *weights, omega, dt, start, first, restarts, bounds)
 
 
 def _last_token(
@@ -99,8 +98,8 @@ def _last_token(
     if packing is None:
         b, x = terms.b[:, -1], terms.x[:, -1]
     else:
-        rows, tokens = torch.arange(terms.x.shape[0], device=terms.x.device), (packing.end - 1).clamp_min(0)
-        b, x = terms.b[rows, tokens], terms.x[rows, tokens]
+        rows, tokens = torch.arange(terms.x.shape[0], device=terms.x.device), (packing.bounds[:, -1] - 1).clamp_min(0)
+        b, x = terms.b[rows, tokens].masked_fill(packing.unused[:, :1, None], 0), terms.x[rows, tokens]
     b, x = (tensor.to(terms.dt.dtype, copy=True) for tensor in (b, x))
     return head_vectors(b, terms.b_bias, phase, x.shape[1], pairing).transpose(1, 2), x
 
