@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
-from ..integrations.moe.switch import switchable_configs
+from ..integrations.experts_name import switchable_configs
 from .report import plain
 
 MRA_TYPES = ("mra", "roberta")

@@ -1,23 +1,18 @@
-"""Makes stock transformers models use our kernels.
-
-An adapter is a module of this package, named after its kernel, with the functions `enable(model)` and `disable(model)`.
-It is imported when first needed, because it imports transformers.
-"""
+"""Makes stock transformers models use our kernels. docs/architecture.md says how to write an adapter."""
 
 import sys
 from collections.abc import Iterable
 from importlib import import_module
-from types import ModuleType
 
-from packaging.version import Version
 from torch import nn
 
-__all__ = ["disable", "enable"]
+from . import switch
+from .adapters import ADAPTERS, Adapter
+from .compat import transformers_error
 
-_DEFAULT = ("moe", "mra", "ssm")
-_ADAPTERS = (*_DEFAULT, "rowwise")
+__all__ = ["disable", "enable", "transformers_error"]
+
 _WITHOUT_ADAPTER = ("gemm",)
-_OLDEST_TRANSFORMERS = "5.17"
 
 
 def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:
@@ -26,43 +21,23 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
     Args:
         model: the one model to switch, whatever it used before. By default every model is switched, present and future,
             except where an implementation was asked for by name, as with `experts_implementation="eager"`.
-        kernels: the names of the kernels to use. By default, all but "rowwise", which swaps the `nn.LayerNorm`s of one
-            model.
+        kernels: the names of the kernels to use; by default all. A model's `nn.LayerNorm`s are switched only if
+            "rowwise" is named.
     """
     _check_model(model)
-    names = _names(kernels)
-    if set(names) & set(_DEFAULT) and (error := transformers_error()):
-        raise error
-    # "rowwise" is the one that can refuse, so it goes first and a refusal leaves everything as it was.
-    for name in sorted(names, key=lambda name: name != "rowwise"):
-        _adapter(name).enable(model)
+    adapters = _usable(_adapters(kernels, model))
+    for adapter in adapters:
+        adapter.load()
     if sys.modules.get("transformers") and not transformers_error():
+        import_module(".discovery", __name__).install()
         import_module("hub_kernels.models.mamba3")  # which registers it with the Auto classes
+    switch.turn_on(model, frozenset(adapters))
 
 
 def disable(model: nn.Module | None = None) -> None:
     """Undo `enable`: for all models, or for this one while the others keep our kernels."""
     _check_model(model)
-    for name in ("rowwise",) if transformers_error() else _ADAPTERS:
-        _adapter(name).disable(model)
-
-
-def _adapter(name: str) -> ModuleType:
-    return import_module(f"{__name__}.{name}")
-
-
-def transformers_error() -> ImportError | None:
-    """Why the adapters for transformers' models can't be used, if they can't."""
-    expected = f"expected transformers {_OLDEST_TRANSFORMERS} or later"
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        if error.name != "transformers":
-            raise
-        return ModuleNotFoundError(f"{expected}, got none; run `pip install transformers`", name=error.name)
-    if Version(transformers.__version__).release < Version(_OLDEST_TRANSFORMERS).release:
-        return ImportError(f"{expected}, got {transformers.__version__}; run `pip install --upgrade transformers`")
-    return None
+    switch.turn_off(model)
 
 
 def _check_model(model: object) -> None:
@@ -73,14 +48,32 @@ def _check_model(model: object) -> None:
         )
 
 
-def _names(kernels: str | Iterable[str] | None) -> list[str]:
+def _adapters(kernels: str | Iterable[str] | None, model: nn.Module | None) -> list[Adapter]:
     if kernels is None:
-        return list(_DEFAULT)
+        return [adapter for adapter in ADAPTERS if not adapter.on_request]
+    known = list(dict.fromkeys(adapter.kernel for adapter in ADAPTERS))
     if not isinstance(kernels, Iterable):
-        raise TypeError(f"expected kernels as a list of names, such as {list(_ADAPTERS)}, got {kernels!r}")
-    names = [kernels] if isinstance(kernels, str) else list(kernels)
-    for name in names:
-        if name not in _ADAPTERS:
+        raise TypeError(f"expected kernels as a list of names, such as {known}, got {kernels!r}")
+    adapters = []
+    for name in [kernels] if isinstance(kernels, str) else kernels:
+        if name not in known:
             problem = "has no transformers adapter in this release" if name in _WITHOUT_ADAPTER else "is unknown"
-            raise ValueError(f"expected kernels among {list(_ADAPTERS)}, got {name!r}, which {problem}; leave it out")
-    return names
+            raise ValueError(f"expected kernels among {known}, got {name!r}, which {problem}; leave it out")
+        named = [one for one in ADAPTERS if one.kernel == name and (model is not None or not one.on_request)]
+        if not named:
+            raise ValueError(
+                f"expected a model with the kernel {name!r}, which is for one model at a time, got None; "
+                f"call enable(model, kernels=[{name!r}])"
+            )
+        adapters += named
+    return adapters
+
+
+def _usable(adapters: list[Adapter]) -> list[Adapter]:
+    """Without transformers, a kernel can be named only if it has an adapter for torch's own layers."""
+    for_torch = [adapter for adapter in adapters if adapter.on_request]
+    if len(for_torch) == len(adapters) or (error := transformers_error()) is None:
+        return adapters
+    if {adapter.kernel for adapter in adapters} != {adapter.kernel for adapter in for_torch}:
+        raise error
+    return for_torch

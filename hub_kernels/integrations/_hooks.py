@@ -1,16 +1,8 @@
-"""What adapters need to reach into transformers: its live objects, and hooks on its functions."""
+"""Hooks on the functions of other libraries."""
 
-import gc
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
-
-
-def alive(kind: type[_T]) -> list[_T]:
-    """transformers keeps no list of its models. `isinstance` is avoided because it would wake lazy proxies."""
-    return [thing for thing in gc.get_objects() if kind in type(thing).__mro__]
+from typing import Any
 
 
 def wrap(owner: object, name: str, hook: Callable[..., Any]) -> None:

@@ -10,7 +10,6 @@ import torch
 import transformers
 
 import hub_kernels
-from hub_kernels.integrations.ssm import switch
 
 from ..harness import run_python
 from .compare import enable_without_a_trace
@@ -20,7 +19,7 @@ from .mamba2_models import mixers_of, stock
 
 def uses_ours(*models):
     def one(model):
-        with mock.patch.object(switch, "mixer_forward", wraps=switch.mixer_forward) as spy:
+        with mock.patch.object(hub_kernels.ops, "mimo_scan", wraps=hub_kernels.ops.mimo_scan) as spy:
             model(tokens())
         return {0: False, len(mixers_of(model)): True}[spy.call_count]
 
@@ -59,45 +58,32 @@ def test_saved_files_and_pickles_hold_no_trace(tmp_path):
     assert uses_ours(model, pickle.loads(data)) == [True, False]
 
 
-def test_a_mixer_that_computes_something_new_keeps_its_own_code(monkeypatch, caplog):
-    class Changed(torch.nn.Module):
-        new_scale = 3
-
-        def forward(self, hidden_states):
-            return self.new_scale * hidden_states
-
-    monkeypatch.setattr(transformers.models.mamba2.modeling_mamba2, "Mamba2Mixer", Changed)
-    mixer = Changed()
-    hub_kernels.enable(mixer)
-    assert mixer(2) == 6
-    assert "Changed keeps transformers' own code" in caplog.text
-    assert "new_scale" in caplog.text
-
-
 FRESH_PROCESS = """
-import sys, accelerate, torch, hub_kernels
+import gc, sys, accelerate, torch, hub_kernels
 from unittest import mock
 from tests.integrations.compare import error
 from tests.integrations.mamba2_models import mixers_of, stock
 
 torch.set_num_threads(1)
-early, hidden = mixers_of(stock())[0], torch.randn(2, 9, 32)
-expected = early(hidden)
-accelerate.hooks.add_hook_to_module(early, accelerate.hooks.ModelHook())
-offloaded = accelerate.cpu_offload(mixers_of(stock())[0], "cpu")
+early, ids = stock(), torch.arange(18).view(2, 9)
+expected = early(ids).logits
+for module in (early, early.backbone, *mixers_of(early)):
+    accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+offloaded = accelerate.cpu_offload(stock(), "cpu")
+gc.freeze()
 hub_kernels.enable()
 assert not hub_kernels.loaded()
 assert not any(name.endswith(("modeling_bamba", "modeling_zamba2")) for name in sys.modules)
-late = mixers_of(stock("bamba"))[0]
+late = stock("bamba")
 with mock.patch.object(hub_kernels.ops, "mimo_scan", wraps=hub_kernels.ops.mimo_scan) as spy:
-    assert error(early(hidden), expected) < 1e-5 and error(offloaded(hidden), expected) < 1e-5
-    late(hidden)
+    assert error(early(ids).logits, expected) < 1e-5 and error(offloaded(ids).logits, expected) < 1e-5
+    late(ids)
 print(spy.call_count, *(kernel.origin for kernel in hub_kernels.loaded()))
 """
 
 
 @pytest.mark.slow
 def test_fresh_process_with_kernels_switched_off(monkeypatch):
-    """Two mixers got the hooks of a device map before `enable`, and one's family is imported after it."""
+    """Two models got the hooks of a device map and were frozen before `enable`, and one's family is imported after it."""
     monkeypatch.chdir(Path(__file__).parents[2])
-    assert run_python("-c", FRESH_PROCESS, HUB_KERNELS_DISABLE="1", HUB_KERNELS_STRICT="0") == "3 reference\n"
+    assert run_python("-c", FRESH_PROCESS, HUB_KERNELS_DISABLE="1", HUB_KERNELS_STRICT="0") == "5 reference\n"

@@ -12,7 +12,7 @@ import transformers
 from transformers.models.mra import modeling_mra
 
 import hub_kernels
-from hub_kernels.integrations.mra import forward, switch
+from hub_kernels.integrations.mra import adapter, forward
 
 from ..harness import run_python
 from .compare import enable_without_a_trace, error
@@ -108,7 +108,7 @@ def test_the_stock_kernel_is_not_fetched_while_enabled(monkeypatch, caplog):
         monkeypatch.setattr(modeling_mra, name, lambda: True)
     first_step_of_a_fetch = mock.Mock(return_value=False)
     monkeypatch.setattr(modeling_mra, "is_kernels_available", first_step_of_a_fetch)
-    monkeypatch.setattr(switch, "_skipped_stock_kernel", False)
+    monkeypatch.setattr(adapter, "_skipped_stock_kernel", False)
     hub_kernels.enable()
     model = tiny_mra()
     assert not first_step_of_a_fetch.called

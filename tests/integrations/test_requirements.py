@@ -9,6 +9,7 @@ import torch
 
 import hub_kernels
 from hub_kernels import integrations, models
+from hub_kernels.integrations.plans import plan_of
 
 
 @pytest.fixture
@@ -23,16 +24,16 @@ def test_layer_norms_switch_both_ways_without_transformers(absent):
     model = torch.nn.LayerNorm(8)
     for scope in (model, None):
         hub_kernels.enable(model, kernels=["rowwise"])
-        assert type(model) is not torch.nn.LayerNorm
+        assert plan_of(model).kernel == "rowwise"
         hub_kernels.disable(scope)
-        assert type(model) is torch.nn.LayerNorm
+        assert plan_of(model) is None
 
 
 def test_enable_says_what_to_install_and_changes_nothing(absent):
     model = torch.nn.LayerNorm(8)
     with pytest.raises(ModuleNotFoundError, match=r"got none.*pip install"):
         hub_kernels.enable(model, kernels=["rowwise", "moe"])
-    assert type(model) is torch.nn.LayerNorm
+    assert plan_of(model) is None
 
 
 def test_only_mamba3_among_the_models_needs_transformers(absent, monkeypatch):
@@ -50,4 +51,4 @@ def test_an_old_transformers_is_named(monkeypatch):
 
 def test_the_oldest_version_is_the_packages():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["transformers"] == [f"transformers>={integrations._OLDEST_TRANSFORMERS}"]
+    assert project["optional-dependencies"]["transformers"] == [f"transformers>={integrations.compat.OLDEST_TRANSFORMERS}"]

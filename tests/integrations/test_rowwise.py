@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import hub_kernels
-from hub_kernels.integrations import rowwise
+from hub_kernels.integrations import layer_norm as adapter
+from hub_kernels.integrations import switch
 
 from ..harness import native_device
 from ..rowwise.conftest import REFERENCES
@@ -26,8 +27,8 @@ def device(request):
 @pytest.fixture
 def count_calls(monkeypatch):
     """Runs a module, and gives the number of calls of our op."""
-    spy = mock.Mock(wraps=rowwise.layer_norm)
-    monkeypatch.setattr(rowwise, "layer_norm", spy)
+    spy = mock.Mock(wraps=adapter.layer_norm)
+    monkeypatch.setattr(adapter, "layer_norm", spy)
 
     def run(module, x=None):
         spy.reset_mock()
@@ -131,9 +132,10 @@ def test_disable(count_calls):
     third = copy.deepcopy(second)
     hub_kernels.disable(first)
     assert (type(first), count_calls(first), count_calls(second)) == (nn.LayerNorm, 0, 1)
-    assert vars(first).keys() == vars(nn.LayerNorm(8)).keys()
     hub_kernels.disable()
-    assert type(second) is type(third) is nn.LayerNorm
+    assert count_calls(second) == count_calls(third) == 0
+    x = torch.randn(2, 8)
+    assert torch.equal(torch.jit.script(first)(x), first(x))
 
 
 def test_enable_needs_a_model():
@@ -168,7 +170,7 @@ def test_tracing(device):
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
 
 
-def test_a_refusal_switches_nothing(monkeypatch):
-    monkeypatch.setattr("hub_kernels.integrations.mra.enable", lambda model: pytest.fail("mra was switched on"))
+def test_a_refusal_switches_nothing():
     with pytest.raises(ValueError, match="expected a model"):
         hub_kernels.enable(kernels=["mra", "rowwise"])
+    assert not switch.is_on_everywhere("mra")

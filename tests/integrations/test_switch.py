@@ -67,7 +67,7 @@ def test_disable_restores_every_model_and_config():
     assert used(model) == used(eager) == used(twin) == OURS
     for _ in range(2):
         hub_kernels.disable()
-        assert used(model) == used(tiny_lm()) == orphan._experts_implementation == STOCK_DEFAULT
+        assert used(model) == used(tiny_lm()) == used(type(model)(orphan)) == STOCK_DEFAULT
         assert used(eager) == used(twin) == "eager"
     hub_kernels.enable()
     assert (used(model), used(eager)) == (OURS, "eager")
@@ -159,10 +159,9 @@ def test_fp8_experts_keep_their_stock_function(monkeypatch):
     config = transformers.FineGrainedFP8Config(weight_block_size=(8, 8))
     hub_kernels.enable()
     model = finegrained_fp8.replace_with_fp8_linear(tiny_lm(), quantization_config=config)
-    assert experts_of(model)[0](None, None, None) == "stock"
-
     transformers.quantizers.AutoHfQuantizer.from_config(config, pre_quantized=False).postprocess_model(model)
     assert used(model) == STOCK_DEFAULT
+    assert experts_of(model)[0](None, None, None) == "stock"
     hub_kernels.enable()
     hub_kernels.enable(model)
     assert used(model) == STOCK_DEFAULT
@@ -194,17 +193,19 @@ def test_bad_arguments_change_nothing(arguments, kind, message):
 
 
 FRESH_PROCESS = """
-import torch, hub_kernels
+import gc, torch, hub_kernels
 from families import tiny_lm, tokens
 
 early, eager = tiny_lm(), tiny_lm(experts_implementation="eager")
+gc.freeze()
 hub_kernels.enable()
 model = tiny_lm()
-print(*(each.config._experts_implementation for each in (early, eager, model)), len(hub_kernels.loaded()))
+assert not hub_kernels.loaded()
 with torch.no_grad():
-    got = torch.compile(model, fullgraph=True, backend="eager")(tokens(), use_cache=False).logits
+    got = torch.compile(early, fullgraph=True, backend="eager")(tokens(), use_cache=False).logits
     torch.testing.assert_close(got, eager(tokens()).logits)
     torch.testing.assert_close(model(tokens()).logits, got)
+print(*(each.config._experts_implementation for each in (early, eager, model)))
 print(*(kernel.origin for kernel in hub_kernels.loaded()))
 """
 
@@ -216,5 +217,5 @@ def test_fresh_process_with_kernels_switched_off():
     assert done.returncode == 0, done.stderr
     # Only "auto" is sure to be a default in a model that was loaded before the first `enable`.
     early = OURS if STOCK_DEFAULT == "auto" else STOCK_DEFAULT
-    assert done.stdout.splitlines() == [f"{early} eager {OURS} 0", "reference"]
+    assert done.stdout.splitlines() == [f"{early} eager {OURS}", "reference"]
     assert ("hub_kernels.enable(model)" in done.stderr) == (early != OURS)

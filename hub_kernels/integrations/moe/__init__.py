@@ -1,5 +1,1 @@
-"""The adapter for transformers' experts interface."""
-
-from .switch import disable, enable
-
-__all__ = ["disable", "enable"]
+"""The adapters for experts."""

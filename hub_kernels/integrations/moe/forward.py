@@ -1,16 +1,41 @@
-"""The function that transformers calls in place of an experts module's `forward`."""
+"""The adapter for the modules of transformers' experts interface."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from torch import Tensor, nn
+from transformers.integrations import moe
 
 from ...ops.moe import moe_experts
 from ...plain import is_plain_tensor
+from ..compat import default_experts
+from ..experts_name import OURS, is_experts, is_quantised, name_of
+from ..forwards import stock_forward
+from ..plans import Forward, Plan, note_stock_call
 from .gates import gate_of
 
-STOCK_DEFAULT = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
+STOCK_DEFAULT = default_experts()
+_QUANTISED = "its weights are quantised"
+
+
+def recognise(module: nn.Module) -> Plan | None:
+    if not is_experts(module):
+        return None
+    if is_quantised(module):
+        return Plan("moe", reason=_QUANTISED)
+    if (owner := _decorated(type(module))) is None:
+        return Plan("moe", reason="its forward has been replaced")
+    return Plan("moe", _by_name, owner=owner, covers=("act_fn",))
+
+
+def _decorated(kind: type) -> type | None:
+    """The class whose `forward` looks the name up. A subclass's may do more."""
+    bases = (base for base in kind.__mro__ if "forward" in vars(base))
+    return next((base for base in bases if getattr(stock_forward(base), "__globals__", None) is vars(moe)), None)
+
+
+def _by_name(experts: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    return (experts_forward if name_of(experts) == OURS else stock)(experts, *args, **kwargs)
 
 
 def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -18,7 +43,8 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     # Read on each call, and only once: PEFT computes a new tensor at each access, and parallel wrappers swap them.
     up_proj, down_proj = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
     if not (is_plain_tensor(up_proj) and is_plain_tensor(down_proj)):
-        out: Tensor = ALL_EXPERTS_FUNCTIONS[STOCK_DEFAULT](experts, hidden_states, top_k_index, top_k_weights)
+        note_stock_call(experts, _QUANTISED)
+        out: Tensor = moe.ALL_EXPERTS_FUNCTIONS[STOCK_DEFAULT](experts, hidden_states, top_k_index, top_k_weights)
         return out
     if experts.is_transposed:
         up_proj, down_proj = up_proj.mT, down_proj.mT

@@ -7,7 +7,8 @@ import torch
 from transformers import MraConfig, MraForMaskedLM, RobertaConfig, RobertaForMaskedLM
 from transformers.models.mra import modeling_mra
 
-from . import switch
+from .. import enable
+from .adapter import skip_stock_kernel
 from .masks import FIRST_POSITION
 
 _POSITION_TABLE = "mra.embeddings.position_embeddings.weight"
@@ -43,9 +44,9 @@ def mra_from_roberta(roberta: RobertaForMaskedLM, **settings: Any) -> MraForMask
     _check(settings)
     arguments = mra_arguments(roberta, settings)
     arguments["state_dict"] = {name: weight.to("cpu", copy=True) for name, weight in arguments["state_dict"].items()}
-    with patch.object(modeling_mra, "load_cuda_kernels", switch.skip_stock_kernel):
+    with patch.object(modeling_mra, "load_cuda_kernels", skip_stock_kernel):
         model: Any = MraForMaskedLM.from_pretrained(None, **arguments)
-    switch.enable(model)
+    enable(model, kernels="mra")
     return model.to(roberta.device).train(roberta.training)
 
 

@@ -1,0 +1,30 @@
+"""The table of adapters. Each is a module with a function `recognise(module) -> Plan | None`."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .plans import Plan
+
+
+class Adapter(NamedTuple):
+    kernel: str
+    module: str
+    # It is used only if `enable` gets a model and the kernel's name. It is for torch's layers, and needs no transformers.
+    on_request: bool = False
+
+    def load(self) -> Callable[["nn.Module"], "Plan | None"]:
+        recognise: Callable[[nn.Module], Plan | None] = import_module(self.module, __package__).recognise
+        return recognise
+
+
+# Where several recognise one layer, each gets the next in place of the stock `forward`.
+ADAPTERS = (
+    Adapter("moe", ".moe.forward"),
+    Adapter("mra", ".mra.adapter"),
+    Adapter("ssm", ".ssm.adapter"),
+    Adapter("rowwise", ".layer_norm", on_request=True),
+)

@@ -1,0 +1,101 @@
+"""What an adapter says about a layer, and where the layer keeps it."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import nn
+
+from .adapters import Adapter
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a layer runs on a kernel, or why it doesn't. Copies of the layer share it, so it never holds the layer.
+
+    Attributes:
+        kernel: the name of the kernel.
+        run: is called as `run(module, stock_forward, *args, **kwargs)` in place of `forward`. To run stock code, it
+            calls `stock_forward(module, *args, **kwargs)`.
+        reason: without `run`, why the layer keeps its stock code.
+        owner: the class whose `forward` is replaced, by default the layer's. With a base class, a subclass's own
+            `forward` still runs, and reaches `run` through `super()`.
+        covers: the names of the children whose work `run` does itself, which `report` leaves out.
+        on_disable: is called once when `disable` has taken layers off this plan.
+    """
+
+    kernel: str
+    run: Forward | None = None
+    reason: str = ""
+    owner: type | None = None
+    covers: tuple[str, ...] = ()
+    on_disable: Callable[[], None] | None = None
+
+
+class Slot:
+    """One module's part of the switch. It follows the module through `copy.deepcopy`, and is never saved."""
+
+    def __init__(self, module: nn.Module | None, chosen: frozenset[Adapter]) -> None:
+        self.module: Callable[[], nn.Module | None] = (lambda: None) if module is None else weakref.ref(module)
+        self.chosen = chosen
+        self.parent: Slot | None = None
+        self.stale = True  # the module, or one inside it, has to be recognised again
+        self.plans: tuple[Plan, ...] = ()
+        self.plan: Plan | None = None  # the first that runs
+        self.site = ""  # names the wrapped `forward` that calls `run`
+        self.run: Any = None
+        self.stock_calls: dict[str, None] = {}
+        _slots[id(self)] = self
+
+    def mark_stale(self) -> None:
+        self.stale = True
+        if self.parent is not None and not self.parent.stale:
+            self.parent.mark_stale()
+
+    def note(self, reason: str) -> bool:
+        self.stock_calls[reason] = None
+        return True
+
+    # Dynamo calls such a method for real, and the graph holds nothing of it.
+    note._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self)(memo.get(id(self.module())), self.chosen)
+        twin.parent, twin.stale = copy.deepcopy(self.parent, memo), self.stale
+        twin.plans, twin.plan, twin.site, twin.run = self.plans, self.plan, self.site, self.run
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled model must load where this package is absent, so the slot comes back as None.
+        return type(None), ()
+
+
+_slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+# With a default, reading it never reaches `__getattr__`, which is slow, and which wrappers pass on to their model.
+nn.Module._kernel_slot = None  # type: ignore[attr-defined]
+
+
+def slot_of(module: Any) -> Slot | None:
+    slot: Slot | None = module._kernel_slot
+    return slot
+
+
+def all_slots() -> list[Slot]:
+    return [slot for reference in _slots.valuerefs() if (slot := reference()) is not None]
+
+
+def plan_of(module: Any) -> Plan | None:
+    """The plan that a layer runs on now, or None for stock code. Children have theirs before their parent is asked."""
+    slot = module._kernel_slot
+    return None if slot is None else slot.plan  # type: ignore[no-any-return]
+
+
+def note_stock_call(module: Any, reason: str) -> None:
+    """For a `run` that hands a call to stock code. `report` shows each reason once, so keep sizes out of it."""
+    slot = module._kernel_slot
+    if slot is not None:
+        slot.note(reason)
