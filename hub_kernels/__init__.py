@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import models, ops
     from .errors import FallbackWarning, KernelError
-    from .integrations import disable, enable
+    from .integrations import disable, enable, report
     from .loader import explain, get_kernel, has_kernel, loaded
 
 __version__ = "0.1.0"
@@ -24,6 +24,7 @@ __all__ = [
     "loaded",
     "models",
     "ops",
+    "report",
 ]
 
 _SUBPACKAGES = ("models", "ops")
@@ -36,6 +37,7 @@ _HOMES = {
     "get_kernel": "loader",
     "has_kernel": "loader",
     "loaded": "loader",
+    "report": "integrations",
 }
 
 

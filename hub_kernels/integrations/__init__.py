@@ -1,6 +1,7 @@
 """Makes stock transformers models use our kernels. docs/architecture.md says how to write an adapter."""
 
 import sys
+import warnings
 from collections.abc import Iterable
 from importlib import import_module
 
@@ -9,8 +10,9 @@ from torch import nn
 from . import switch
 from .adapters import ADAPTERS, Adapter
 from .compat import transformers_error
+from .reporting import NO_KERNEL, Report, report_on
 
-__all__ = ["disable", "enable", "transformers_error"]
+__all__ = ["disable", "enable", "report", "transformers_error"]
 
 _WITHOUT_ADAPTER = ("gemm",)
 
@@ -32,12 +34,34 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
         import_module(".discovery", __name__).install()
         import_module("hub_kernels.models.mamba3")  # which registers it with the Auto classes
     switch.turn_on(model, frozenset(adapters))
+    if model is not None:
+        _warn_if_all_stock(model)
 
 
 def disable(model: nn.Module | None = None) -> None:
     """Undo `enable`: for all models, or for this one while the others keep our kernels."""
     _check_model(model)
     switch.turn_off(model)
+
+
+def report(model: nn.Module) -> Report:
+    """What runs each kind of layer: rows with `layer`, `count`, `kernel` and `reason`. Printed, it is a table."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected a model (a torch.nn.Module), got {type(model).__name__}; pass a pipeline's model as pipe.model"
+        )
+    return report_on(model)
+
+
+def _warn_if_all_stock(model: nn.Module) -> None:
+    rows = report_on(model, with_unchosen=False)
+    if not any(row.kernel for row in rows):
+        reasons = "".join(f" {row.layer}: {row.reason}." for row in rows if row.reason != NO_KERNEL)
+        warnings.warn(
+            f"enable switched no layer of this {type(model).__name__}, so it runs as before.{reasons} "
+            "hub_kernels.report(model) lists its layers.",
+            stacklevel=3,
+        )
 
 
 def _check_model(model: object) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Adapter(NamedTuple):
     kernel: str
     module: str
-    # It is used only if `enable` gets a model and the kernel's name. It is for torch's layers, and needs no transformers.
+    # Used only if `enable` gets a model and the kernel's name. It is for torch's layers, and needs no transformers.
     on_request: bool = False
 
     def load(self) -> Callable[["nn.Module"], "Plan | None"]:

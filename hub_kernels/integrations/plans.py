@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from torch import nn
 
+from ..plain import is_hooked
 from .adapters import Adapter
 
 Forward = Callable[..., Any]
@@ -25,6 +26,7 @@ class Plan:
         owner: the class whose `forward` is replaced, by default the layer's. With a base class, a subclass's own
             `forward` still runs, and reaches `run` through `super()`.
         covers: the names of the children whose work `run` does itself, which `report` leaves out.
+        settings: what a parent's adapter needs to know, to do this layer's work itself.
         on_disable: is called once when `disable` has taken layers off this plan.
     """
 
@@ -33,6 +35,7 @@ class Plan:
     reason: str = ""
     owner: type | None = None
     covers: tuple[str, ...] = ()
+    settings: Any = None
     on_disable: Callable[[], None] | None = None
 
 
@@ -48,6 +51,7 @@ class Slot:
         self.plan: Plan | None = None  # the first that runs
         self.site = ""  # names the wrapped `forward` that calls `run`
         self.run: Any = None
+        self.is_whole = False  # no subclass or other plan adds to `plan`
         self.stock_calls: dict[str, None] = {}
         _slots[id(self)] = self
 
@@ -67,6 +71,7 @@ class Slot:
         twin = memo[id(self)] = type(self)(memo.get(id(self.module())), self.chosen)
         twin.parent, twin.stale = copy.deepcopy(self.parent, memo), self.stale
         twin.plans, twin.plan, twin.site, twin.run = self.plans, self.plan, self.site, self.run
+        twin.is_whole = self.is_whole
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,6 +97,12 @@ def plan_of(module: Any) -> Plan | None:
     """The plan that a layer runs on now, or None for stock code. Children have theirs before their parent is asked."""
     slot = module._kernel_slot
     return None if slot is None else slot.plan  # type: ignore[no-any-return]
+
+
+def plan_if_skippable(module: Any) -> Plan | None:
+    """The plan of a child whose work a parent may do without calling it. Ask at each call, since hooks come and go."""
+    slot = module._kernel_slot
+    return None if slot is None or not slot.is_whole or is_hooked(module) else slot.plan  # type: ignore[no-any-return]
 
 
 def note_stock_call(module: Any, reason: str) -> None:

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ..locks import thread_lock
 from . import experts_name
 from .adapters import ADAPTERS, Adapter
-from .forwards import rebind, wrap_forward
+from .forwards import rebind, stock_forward, wrap_forward
 from .plans import Forward, Plan, Slot, all_slots, slot_of
 
 _T = TypeVar("_T")
@@ -173,6 +173,7 @@ def _follow(module: nn.Module, slot: Slot, plans: tuple[Plan, ...]) -> None:
     rebind(module)
     site, first = sites[0]
     slot.run = _chained([plan.run for one, plan in sites if one == site and plan.run])
+    slot.is_whole = len(sites) == 1 and stock_forward(first.owner or type(module)) is stock_forward(type(module))
     slot.site, slot.plan = site, first
 
 

@@ -84,6 +84,6 @@ print(spy.call_count, *(kernel.origin for kernel in hub_kernels.loaded()))
 
 @pytest.mark.slow
 def test_fresh_process_with_kernels_switched_off(monkeypatch):
-    """Two models got the hooks of a device map and were frozen before `enable`, and one's family is imported after it."""
+    """Two models got the hooks of a device map before `enable`, and one's family is imported after it."""
     monkeypatch.chdir(Path(__file__).parents[2])
     assert run_python("-c", FRESH_PROCESS, HUB_KERNELS_DISABLE="1", HUB_KERNELS_STRICT="0") == "5 reference\n"

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.mra import modeling_mra
 
 import hub_kernels
-from hub_kernels.integrations.mra import mra_from_roberta
+from hub_kernels.integrations.mra import adapter, mra_from_roberta
 
 from .compare import error
 from .mra_models import TINY, batch, no_stock_kernel  # noqa: F401 (one is a fixture)
@@ -60,7 +60,7 @@ def test_the_stock_kernel_is_not_fetched_and_disable_says_so(monkeypatch, caplog
     for name in ("is_torch_cuda_available", "is_cuda_platform", "is_ninja_available"):
         monkeypatch.setattr(modeling_mra, name, lambda: True)
     monkeypatch.setattr(modeling_mra, "load_cuda_kernels", fetch := mock.Mock())
-    monkeypatch.setattr(switch, "_skipped_stock_kernel", False)
+    monkeypatch.setattr(adapter, "_skipped_stock_kernel", False)
     hub_kernels.disable(mra_from_roberta(tiny_roberta()))
     assert not fetch.called and "returns zeros" in caplog.text
 

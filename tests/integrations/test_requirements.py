@@ -51,4 +51,6 @@ def test_an_old_transformers_is_named(monkeypatch):
 
 def test_the_oldest_version_is_the_packages():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["transformers"] == [f"transformers>={integrations.compat.OLDEST_TRANSFORMERS}"]
+    assert project["optional-dependencies"]["transformers"] == [
+        f"transformers>={integrations.compat.OLDEST_TRANSFORMERS}"
+    ]
