@@ -29,7 +29,7 @@ def install() -> None:
         watch_forward(kind, _updating)  # PEFT, and a model that is already compiled, go round `__call__`
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[nn.Module]) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

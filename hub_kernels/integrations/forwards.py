@@ -24,7 +24,7 @@ _numbers = itertools.count()
 def stock_forward(kind: type) -> Forward:
     """What a plan for this class replaces. Derived classes share it, so it is the key for a cache of probes."""
     forward = _find(kind)[1]
-    return forward.__wrapped__ if forward in _sites else forward  # type: ignore[attr-defined,no-any-return]
+    return forward.__wrapped__ if forward in _sites else forward  # type: ignore[attr-defined]
 
 
 def wrap_forward(kind: type) -> str:

@@ -96,13 +96,13 @@ def all_slots() -> list[Slot]:
 def plan_of(module: Any) -> Plan | None:
     """The plan that a layer runs on now, or None for stock code. Children have theirs before their parent is asked."""
     slot = module._kernel_slot
-    return None if slot is None else slot.plan  # type: ignore[no-any-return]
+    return None if slot is None else slot.plan
 
 
 def plan_if_skippable(module: Any) -> Plan | None:
     """The plan of a child whose work a parent may do without calling it. Ask at each call, since hooks come and go."""
     slot = module._kernel_slot
-    return None if slot is None or not slot.is_whole or is_hooked(module) else slot.plan  # type: ignore[no-any-return]
+    return None if slot is None or not slot.is_whole or is_hooked(module) else slot.plan
 
 
 def note_stock_call(module: Any, reason: str) -> None:

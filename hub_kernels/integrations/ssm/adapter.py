@@ -23,7 +23,8 @@ MIXERS = {
 
 
 def recognise(module: nn.Module) -> Plan | None:
-    return _plan_for(type(module))
+    kind: type = type(module)
+    return _plan_for(kind)
 
 
 @cache
