@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import os
 import subprocess
 import sys
@@ -45,8 +46,8 @@ def native_device(name, request, references):
         raise AssertionError("the reference ran instead of the native kernel")
 
     if "fallbacks" not in request.fixturenames:
-        for module, function in (path.split(".") for path in references):
-            request.getfixturevalue("monkeypatch").setattr(getattr(kernel, module), function, refuse)
+        for module, function in (path.rsplit(".", 1) for path in references):
+            request.getfixturevalue("monkeypatch").setattr(operator.attrgetter(module)(kernel), function, refuse)
     return request.param
 
 

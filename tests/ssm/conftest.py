@@ -9,11 +9,11 @@ from ..harness import fallbacks, native_device, one_thread, parametrize_devices 
 
 DTYPES = {"cpu": (torch.float32, torch.bfloat16, torch.float16), "cuda": (torch.bfloat16, torch.float16)}
 REFERENCES = [
-    "conv_reference.convolve",
-    "lti_reference.diagonal_scan",
-    "lti_reference.lti_scan",
-    "mimo_reference.scan",
-    "mimo_reference.step",
+    "conv.reference.convolve",
+    "diagonal.reference.diagonal_scan",
+    "lti.reference.lti_scan",
+    "mimo.reference.scan",
+    "mimo.reference.step",
 ]
 
 

@@ -118,7 +118,7 @@ def test_what_is_saved(device, kernel):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         case.results()
     inputs = {tensor.data_ptr() for tensor in case.tensors.values()}
-    checkpoints = 256 // kernel.mimo_native.checkpoint_interval(2)
+    checkpoints = 256 // kernel.mimo.native.checkpoint_interval(2)
     assert [one.shape for one in saved if one.data_ptr() not in inputs] == [
         (2, 256, 4, 8),
         (checkpoints * 2 * 4 * 16 * 32,),

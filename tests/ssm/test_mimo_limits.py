@@ -11,7 +11,7 @@ from .mimo_cases import assert_matches, check, decode, native_calls, random_case
 def cuda_limits(device, kernel, monkeypatch):
     if device == "cuda":
         return
-    limits, scan = kernel.mimo_fitting.Limits(dtypes=(torch.float32,)), kernel.mimo_autograd.scan
+    limits, scan = kernel.mimo.fitting.Limits(dtypes=(torch.float32,)), kernel.mimo.autograd.scan
 
     def strict_scan(terms, *options):
         assert terms.x.shape[-1] in range(8, 65, 8)
@@ -19,8 +19,8 @@ def cuda_limits(device, kernel, monkeypatch):
         assert terms.omega is None or terms.omega.shape[-1] in range(8, terms.b.shape[-1] // 2 + 1, 8)
         return scan(terms, *options)
 
-    change_limit(kernel, monkeypatch, kernel.mimo_fitting, "LIMITS", limits)
-    monkeypatch.setattr(kernel.mimo_autograd, "scan", strict_scan)
+    change_limit(kernel, monkeypatch, kernel.mimo.fitting, "LIMITS", limits)
+    monkeypatch.setattr(kernel.mimo.autograd, "scan", strict_scan)
 
 
 LINEAR = without("norm_w", "omega")
@@ -87,4 +87,4 @@ def test_step_fallbacks(device, fallbacks):
 @pytest.mark.parametrize("rank", range(1, 9))
 def test_the_fake_has_as_many_checkpoints_as_the_op(device, kernel, rank):
     op, arguments = native_calls(kernel, random_case(device, length=2048, rank=rank, carried=True))[2]
-    assert op(*arguments)[2].numel() == 2048 // kernel.mimo_native.checkpoint_interval(rank) * 2 * 4 * 16 * 32
+    assert op(*arguments)[2].numel() == 2048 // kernel.mimo.native.checkpoint_interval(rank) * 2 * 4 * 16 * 32

@@ -70,7 +70,7 @@ def test_lengths_around_a_chunk(device, rank, lengths):
 
 @pytest.mark.parametrize("rank", [1, 2, 3, 4, 8])
 def test_lengths_around_checkpoints(device, kernel, rank):
-    interval = kernel.mimo_native.checkpoint_interval(rank)
+    interval = kernel.mimo.native.checkpoint_interval(rank)
     for length in (interval - 1, interval, interval + 1, 3 * interval + 5):
         check(random_case(device, batch=1, heads=2, groups=1, rank=rank, length=length, carried=length % 2 == 1))
 

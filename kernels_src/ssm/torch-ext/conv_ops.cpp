@@ -1,6 +1,6 @@
 #include "conv_ops.h"
 
-#include "conv.h"
+#include "conv/conv.h"
 #include "sum_parts.h"
 
 namespace hk::ssm::conv_ops {

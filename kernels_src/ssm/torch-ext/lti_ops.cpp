@@ -1,7 +1,7 @@
 #include "lti_ops.h"
 
-#include "diagonal.h"
-#include "lti.h"
+#include "diagonal/diagonal.h"
+#include "lti/lti.h"
 
 namespace hk::ssm::lti_ops {
 namespace {

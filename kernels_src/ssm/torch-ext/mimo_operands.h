@@ -1,7 +1,7 @@
 // Checked tensors as the operands of mimo.h.
 #pragma once
 
-#include "mimo.h"
+#include "mimo/mimo.h"
 #include "mimo_ops.h"
 
 namespace hk::ssm::mimo_ops {

@@ -1,5 +1,5 @@
+#include "mimo/packed.h"
 #include "mimo_operands.h"
-#include "mimo_packed.h"
 
 namespace hk::ssm::mimo_ops {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cuda/any_dtype.cuh"
-#include "conv.h"
+#include "conv/conv.h"
 
 namespace hk::ssm::conv {
 

@@ -8,7 +8,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/memory.cuh"
 #include "common/cuda/sm80/mma.cuh"
-#include "lti_passes.h"
+#include "lti/passes.h"
 
 namespace hk::ssm::lti {
 

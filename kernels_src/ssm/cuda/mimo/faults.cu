@@ -1,9 +1,9 @@
-// The two passes of mimo_faults.h, in one launch each.
+// The two passes of mimo/faults.h, in one launch each.
 #include <algorithm>
 
 #include "common/cuda/launch.cuh"
 #include "common/cuda/threads.cuh"
-#include "mimo_faults.h"
+#include "mimo/faults.h"
 
 namespace hk::ssm {
 namespace mimo_faults {

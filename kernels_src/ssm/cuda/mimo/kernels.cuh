@@ -12,7 +12,7 @@
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"
 #include "common/cuda/sm90/tma.cuh"
-#include "mimo.h"
+#include "mimo/mimo.h"
 
 namespace hk::ssm::mimo {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cuda/any_dtype.cuh"
-#include "mimo.h"
+#include "mimo/mimo.h"
 
 namespace hk::ssm::mimo {
 

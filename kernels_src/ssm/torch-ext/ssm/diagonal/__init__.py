@@ -1,0 +1,1 @@
+"""The time-invariant scan that returns every state, real or complex."""

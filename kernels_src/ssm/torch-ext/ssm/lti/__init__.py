@@ -1,0 +1,1 @@
+"""The time-invariant scan of a system for each head."""
