@@ -12,7 +12,7 @@ from transformers.models.mra.modeling_mra import MraModel, MraSelfAttention
 from .._hooks import wrap
 from ..plans import Forward, Plan, plan_of
 from ..switch import is_on_everywhere
-from .forward import attention_forward
+from .forward import attention_forward, mask_for_layers
 from .heads import HEADS, head_forward
 from .masks import MARKS, marked_positions, sequences_of
 
@@ -87,7 +87,7 @@ def _encode(
 def _for_layers(numbers: Tensor, all_fused: bool) -> Tensor:
     """`MraModel` hands a mask of four axes to its layers as it is. From another it may make its own, and wait."""
     if all_fused:
-        return numbers.contiguous()[:, None, None]
+        return mask_for_layers(numbers)
     if numbers.dtype != torch.bool:
         raise ValueError(
             "expected one sequence a row, since some layers run transformers' own attention, got packed sequences; "

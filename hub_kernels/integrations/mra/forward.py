@@ -1,6 +1,6 @@
 """Runs a stock `MraSelfAttention` on the fused op."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,35 @@ from .masks import is_packed, sequences_of
 _BLOCK = 32
 
 
+class _Batch(NamedTuple):
+    """Some of the packed sequences, padded to one length."""
+
+    index: Tensor  # [sequences, length]: where each token lies in the flattened input
+    tokens: Tensor  # the mask
+    kept: Tensor  # where the tokens lie in the flattened batch
+
+
 def attention_forward(layer: Any, hidden_states: Tensor, attention_mask: Tensor | None) -> tuple[Tensor]:
     heads = (layer.num_attention_heads, layer.attention_head_size)
     q, k, v = (linear(hidden_states).unflatten(2, heads) for linear in (layer.query, layer.key, layer.value))
-    numbers = None if attention_mask is None else _sequences(attention_mask, q)
-    if numbers is None or numbers.dtype == torch.bool:
-        return (_attend(layer, q, k, v, numbers),)
-    return (_attend_packed(layer, q, k, v, numbers),)
+    if attention_mask is None:
+        return (_attend(layer, q, k, v, None),)
+    # Nothing but the mask goes from layer to layer, so it carries what the model has found. A copy of it doesn't.
+    batches = getattr(attention_mask, "packed_batches", None) if attention_mask.dtype == torch.int32 else None
+    if batches is None or attention_mask.device != q.device:
+        numbers = _sequences(attention_mask, q)
+        if numbers.dtype == torch.bool:
+            return (_attend(layer, q, k, v, numbers),)
+        batches = _batches(numbers)
+    return (_attend_packed(layer, q, k, v, batches),)
+
+
+def mask_for_layers(numbers: Tensor) -> Tensor:
+    """Sequence numbers as [batch, 1, 1, length], which `MraModel` hands to its layers as it is."""
+    mask = numbers.contiguous()[:, None, None]
+    if numbers.dtype != torch.bool:
+        mask.packed_batches = _batches(numbers)  # type: ignore[attr-defined]
+    return mask
 
 
 def _sequences(mask: Tensor, q: Tensor) -> Tensor:
@@ -46,24 +68,21 @@ def _attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, tokens: Tensor | None) 
     return out.transpose(1, 2).flatten(2)
 
 
-def _attend_packed(layer: Any, q: Tensor, k: Tensor, v: Tensor, numbers: Tensor) -> Tensor:
+def _attend_packed(layer: Any, q: Tensor, k: Tensor, v: Tensor, batches: list[_Batch]) -> Tensor:
     """Each sequence becomes a sample, with the blocks and the budget that it would have alone."""
-    batch, length = numbers.shape
+    batch, length = q.shape[:2]
     rows = [x.flatten(0, 1) for x in (q, k, v)]
     places, results = [], []
-    for index, tokens in _batches(numbers):
-        results.append(_attend(layer, rows[0][index], rows[1][index], rows[2][index], tokens)[tokens])
-        places.append(index[tokens])
+    for index, tokens, kept in batches:
+        results.append(_attend(layer, rows[0][index], rows[1][index], rows[2][index], tokens).flatten(0, 1)[kept])
+        places.append(index.flatten()[kept])
     found = torch.cat(results)
     out = found.new_zeros(batch * length, found.shape[1]).index_copy(0, torch.cat(places), found)
     return out.unflatten(0, (batch, length))
 
 
-def _batches(numbers: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Padded batches of the sequences: where each token lies in the flattened input, and the mask.
-
-    The counts of blocks in a batch are within a factor of two, so that one long sequence doesn't pad many short ones.
-    """
+def _batches(numbers: Tensor) -> list[_Batch]:
+    """The counts of blocks in a batch are within a factor of two, so that a long sequence doesn't pad many short."""
     batch, length = numbers.shape
     names = (numbers + (length + 1) * torch.arange(batch, device=numbers.device)[:, None]).flatten()
     places = numbers.flatten().nonzero()[:, 0]
@@ -78,5 +97,6 @@ def _batches(numbers: Tensor) -> list[tuple[Tensor, Tensor]]:
     for group in groups.values():
         steps = torch.arange(max(sizes[sequence] for sequence in group), device=numbers.device)
         tokens = steps < lengths[group][:, None]
-        batches.append((places[(starts[group][:, None] + steps) % len(places)], tokens))
+        index = places[(starts[group][:, None] + steps) % len(places)]
+        batches.append(_Batch(index, tokens, tokens.flatten().nonzero()[:, 0]))
     return batches

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...packing import BOUNDS, find_packing, is_readable, require
+
 FIRST_POSITION = 2  # the row of the position table at which an MRA model starts
-MARKS = frozenset({"seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens", "is_causal"})
+MARKS = frozenset({"seq_idx", *BOUNDS, "cu_seq_lens_k", "is_causal"})
 _HIDING = -100  # an additive mask hides a position with this or less
 
 
@@ -42,7 +44,7 @@ def visible(mask: Tensor) -> Tensor:
         return mask
     zero, hidden = mask == 0, (mask <= _HIDING if mask.dtype.is_signed else torch.zeros_like(mask, dtype=torch.bool))
     additive = (zero | hidden).all()
-    _require(
+    require(
         additive | (zero | (mask == 1)).all(),
         "expected an attention_mask of 1 and 0, or an additive one of 0 and -100 or less, got other values; "
         "MRA adds no bias to its logits, so mark only tokens and padding, and packed sequences by position_ids",
@@ -55,21 +57,18 @@ def marked_positions(marks: Mapping[str, Any], mask: Tensor | None, positions: T
     """`position_ids` that restart where the keyword arguments of `MARKS` say that a sequence starts."""
     if marks.get("is_causal"):
         raise ValueError("expected is_causal=False, got True; MRA attends in both directions, so use a causal model")
-    batch, length = inputs.shape[:2]
     for name in sorted(MARKS - {"is_causal"}):
         if marks.get(name) is None:
             continue
-        mark, index = torch.as_tensor(marks[name], device=inputs.device), torch.arange(length, device=inputs.device)
-        if name != "seq_idx":  # the bounds count through the whole batch
-            mark = torch.bucketize(torch.arange(batch * length, device=inputs.device), mark, right=True)
-        mark = mark.reshape(batch, length)
-        starts = (mark != mark.roll(1, 1)) | (index == 0)
+        mark, tokens = torch.as_tensor(marks[name]), sequences_of(mask, None, inputs).bool()
+        mark = mark.flatten(0, 1) if mark.dim() == 3 else mark  # as multiple choice does with its inputs
+        packing = find_packing({"cu_seq_lens_q" if name == "cu_seq_lens_k" else name: mark}, inputs, tokens)
+        if packing is None:
+            continue
         if positions is None:
-            positions = index - torch.where(starts, index, 0).cummax(1).values + FIRST_POSITION
-        numbers = sequences_of(mask, positions, inputs).int()
-        marked = torch.where(numbers > 0, starts.cumsum(1), 0)
-        _require(
-            _rises(marked) == _rises(numbers),
+            positions = packing.positions() + FIRST_POSITION
+        require(
+            packing.starts == _rises(sequences_of(mask, positions, inputs).int()) & (tokens.cumsum(1) > 1),
             f"expected {name} to mark the same sequences as position_ids and attention_mask, got others; pass one mark",
         )
     return positions
@@ -78,9 +77,9 @@ def marked_positions(marks: Mapping[str, Any], mask: Tensor | None, positions: T
 def is_packed(numbers: Tensor) -> bool:
     """Whether any row has several sequences. Their lengths decide shapes, which a graph can't follow."""
     several = (_rises(numbers).sum(1) > 1).any() | ((numbers > 0) & (numbers < numbers.cummax(1).values)).any()
-    if _is_readable(numbers):
+    if is_readable(numbers):
         return bool(several)
-    _require(
+    require(
         ~several,
         "expected one sequence a row under torch.compile or in a CUDA graph, got packed sequences; "
         "pad them instead, or run the model eagerly",
@@ -93,7 +92,7 @@ def _of_square(seen: Tensor) -> Tensor:
     tokens = seen.diagonal(dim1=1, dim2=2)
     numbers = torch.where(tokens, seen.to(torch.uint8).argmax(2).int() + 1, 0)  # by the first token that each sees
     wrong = torch.where(tokens[:, :, None], seen != (numbers[:, :, None] == numbers[:, None]), seen & ~tokens[:, None])
-    _require(
+    require(
         ~wrong,
         "expected an attention_mask of padding, or of sequences whose tokens all see each other, got a causal, "
         "windowed or other pattern; MRA averages over blocks of tokens and can't follow it, so use a dense model",
@@ -102,15 +101,11 @@ def _of_square(seen: Tensor) -> Tensor:
 
 
 def _of_positions(positions: Tensor, tokens: Tensor) -> Tensor:
-    """A sequence starts at each token whose position is not above that of the token before."""
-    index = torch.arange(tokens.shape[1], device=tokens.device)
-    before = torch.where(tokens, index, -1).cummax(1).values.roll(1, 1).where(index > 0, -1)
-    restarts = tokens & (before >= 0) & (positions <= positions.gather(1, before.clamp(min=0)))
-    numbers = torch.where(tokens, restarts.cumsum(1, dtype=torch.int32) + 1, 0)
-    if not is_packed(numbers):
+    packing = find_packing({"position_ids": positions}, tokens, tokens)
+    if packing is None or not is_packed(numbers := torch.where(tokens, packing.numbers() + 1, 0)):
         return tokens
-    _require(
-        ~restarts | (positions == FIRST_POSITION),
+    require(
+        ~packing.starts | (positions == FIRST_POSITION),
         "expected the position_ids of each packed sequence to start at 2, as they do for a sequence alone, got a step "
         "back to another; give DataCollatorWithFlattening position_ids_start=2, or pass a [batch, length, length] mask",
     )
@@ -121,16 +116,3 @@ def _rises(numbers: Tensor) -> Tensor:
     """Where a number is above all before it."""
     highest = numbers.cummax(1).values
     return highest.diff(dim=1, prepend=torch.zeros_like(highest[:, :1])) > 0
-
-
-def _require(condition: Tensor, message: str) -> None:
-    if not _is_readable(condition):
-        torch._assert_async(condition.all(), message)
-    elif not condition.all():
-        raise ValueError(message)
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
