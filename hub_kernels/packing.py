@@ -43,21 +43,21 @@ class Packing(NamedTuple):
         return F.pad(_index(self.starts).where(self.starts, length).sort(1).values, (1, 0))
 
     def without_mask(self) -> "Packing":
-        """For causal layers that take no mask and have no past: padding before a row's tokens becomes a sequence."""
+        """For layers that take no mask and have no past: each run of padding becomes a sequence of its own."""
         if self.tokens is None:
             return self
-        resumes = self.tokens & ~F.pad(self.tokens[:, :-1], (1, 0), value=True)
+        changes = F.pad(self.tokens[:, 1:] != self.tokens[:, :-1], (1, 0))
         require(
-            ~resumes | self.starts | (self.tokens.cumsum(1) == 1),
+            ~(changes & self.tokens) | self.starts | (self.tokens.cumsum(1) == 1),
             "expected padding only before or after each packed sequence, got some within one; "
             'remove it, or use attn_implementation="sdpa"',
         )
-        return Packing(self.starts | resumes)
+        return Packing(self.starts | changes)
 
     def flattened(self) -> tuple[Tensor, int]:
-        """int32 `cu_seqlens` through all rows, and the longest length, as causal flash attention takes them.
+        """int32 `cu_seqlens` through all rows, and the longest length, as flash attention takes them.
 
-        They cover the padding too, which no token then sees. A graph has to serve all values, so there the tensor has
+        Each run of padding is a sequence too. A graph has to serve all values, so there the tensor has
         room for a sequence at each position and repeats its end, and the length is a row's.
         """
         batch, length = self.starts.shape

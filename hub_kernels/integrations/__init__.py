@@ -75,7 +75,7 @@ def _check_model(model: object) -> None:
 def _adapters(kernels: str | Iterable[str] | None, model: nn.Module | None) -> list[Adapter]:
     if kernels is None:
         return [adapter for adapter in ADAPTERS if not adapter.on_request]
-    known = list(dict.fromkeys(adapter.kernel for adapter in ADAPTERS))
+    known = list(dict.fromkeys(adapter.kernel for adapter in ADAPTERS if adapter.kernel))
     if not isinstance(kernels, Iterable):
         raise TypeError(f"expected kernels as a list of names, such as {known}, got {kernels!r}")
     adapters = []
@@ -90,7 +90,8 @@ def _adapters(kernels: str | Iterable[str] | None, model: nn.Module | None) -> l
                 f"call enable(model, kernels=[{name!r}])"
             )
         adapters += named
-    return adapters
+    mends = [adapter for adapter in ADAPTERS if not adapter.kernel]
+    return adapters + mends if any(not adapter.on_request for adapter in adapters) else adapters
 
 
 def _usable(adapters: list[Adapter]) -> list[Adapter]:
@@ -98,6 +99,6 @@ def _usable(adapters: list[Adapter]) -> list[Adapter]:
     for_torch = [adapter for adapter in adapters if adapter.on_request]
     if len(for_torch) == len(adapters) or (error := transformers_error()) is None:
         return adapters
-    if {adapter.kernel for adapter in adapters} != {adapter.kernel for adapter in for_torch}:
+    if {adapter.kernel for adapter in adapters if adapter.kernel} != {adapter.kernel for adapter in for_torch}:
         raise error
     return for_torch

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Adapter(NamedTuple):
-    kernel: str
+    kernel: str  # empty for one that only mends stock code, which comes with any other and isn't reported
     module: str
     # Used only if `enable` gets a model and the kernel's name. It is for torch's layers, and needs no transformers.
     on_request: bool = False
@@ -23,6 +23,7 @@ class Adapter(NamedTuple):
 
 # Where several recognise one layer, each gets the next in place of the stock `forward`.
 ADAPTERS = (
+    Adapter("", ".packing.adapter"),
     Adapter("moe", ".moe.forward"),
     Adapter("mra", ".mra.adapter"),
     Adapter("ssm", ".ssm.adapter"),

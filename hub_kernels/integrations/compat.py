@@ -7,6 +7,7 @@ from typing import Any
 from packaging.version import Version
 
 OLDEST_TRANSFORMERS = "5.17"
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the first, and its names in older releases
 
 
 def transformers_error() -> ImportError | None:

@@ -63,7 +63,8 @@ def _is_leaf(module: nn.Module) -> bool:
 
 def _status(module: nn.Module, adapters: list[Adapter]) -> tuple[str | None, str]:
     slot = slot_of(module)
-    plans, running = (slot.plans, slot.plan) if slot else ((), None)
+    plans = [plan for plan in slot.plans if plan.kernel] if slot else []
+    running = next((plan for plan in plans if plan.run), None)
     kernel = running.kernel if running else None
     if experts_name.is_experts(module) and not experts_name.is_quantised(module):
         name = experts_name.name_of(module)
@@ -78,7 +79,8 @@ def _status(module: nn.Module, adapters: list[Adapter]) -> tuple[str | None, str
     if plans:
         return None, plans[0].reason
     for adapter in adapters:
-        if not (slot and adapter in slot.chosen) and (found := switch.recognise(module, [adapter])):
+        is_off = adapter.kernel and not (slot and adapter in slot.chosen)
+        if is_off and (found := switch.recognise(module, [adapter])):
             return None, _why_unchosen(adapter, found[0])
     return None, NO_KERNEL
 

@@ -93,17 +93,10 @@ def test_padded_batch(device, name):
 
 @each_family
 def test_packed_sequences_equal_separate_ones(device, name):
-    ids, lengths = tokens(1, sum(LENGTHS)), torch.tensor(LENGTHS)
-    seq_idx = torch.arange(len(LENGTHS), dtype=torch.int32).repeat_interleave(lengths)[None]
-    position_ids = torch.cat([torch.arange(length) for length in LENGTHS])[None]
+    ids, position_ids = tokens(1, sum(LENGTHS)), torch.cat([torch.arange(length) for length in LENGTHS])[None]
 
     def packed(model):
-        """Attention gets a mask, since not every family keeps the sequences apart by their positions."""
-        if name == "mamba2":
-            return trained(model, ids, seq_idx=seq_idx)
-        hidden = ~(seq_idx == seq_idx.mT).tril()[None, None]
-        mask = torch.zeros(hidden.shape, dtype=model.dtype).masked_fill(hidden, -1e30)
-        return trained(model, ids, seq_idx=seq_idx, position_ids=position_ids, attention_mask=mask)
+        return trained(model, ids, position_ids=position_ids)
 
     def separate(model):
         logits = [model.train()(one, use_cache=False).logits for one in ids.split(LENGTHS, 1)]

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ...packing import MARKS
 from ..compat import mamba2_head_drops_keywords
 from ..plans import Forward, Plan, plan_of
 from .forward import KNOWN_ATTRIBUTES, mixer_forward
-from .packing import KEYWORDS, WithPacking
+from .packing import WithPacking
 
 MIXERS = {
     "bamba": "BambaMixer",
@@ -46,6 +47,6 @@ def _mix(mixer: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
 
 
 def _pass_packing(model: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
-    if any(name in kwargs for name in KEYWORDS) and all(plan_of(layer.mixer) for layer in model.backbone.layers):
+    if any(name in kwargs for name in MARKS) and all(plan_of(layer.mixer) for layer in model.backbone.layers):
         model = WithPacking(model, kwargs)
     return stock(model, *args, **kwargs)

@@ -8,8 +8,8 @@ from transformers.activations import ACT2FN
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from ... import ops
+from ..packing.adapter import boundaries_for
 from .memory import Memory
-from .packing import boundaries_of
 from .recurrence import recur
 
 # What the stock mixers' `forward` reads. One that reads more computes something else.
@@ -27,7 +27,9 @@ def mixer_forward(
     if cache is None:
         cache = kwargs.get("cache_params")  # its name in older releases
     memory = None if cache is None else Memory(cache, mixer.layer_idx)
-    boundaries = boundaries_of(hidden_states, kwargs)
+    boundaries = boundaries_for(hidden_states, attention_mask, kwargs)
+    if memory is not None and boundaries is not None:
+        boundaries = memory.allowed(boundaries)
 
     hidden = _without_padding(hidden_states, attention_mask)
     is_falcon = hasattr(mixer, "mup_vector")

@@ -5,6 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...packing import require
+
 
 class Memory:
     """Made for one call, before that changes the cache."""
@@ -16,10 +18,16 @@ class Memory:
         self._records = self._layer.record_past
         self.in_place = self._has_past and not self._records
 
+    def allowed(self, boundaries: Tensor) -> Tensor | None:
+        """A cache that records takes no boundaries. A graph has them even if each row is one sequence."""
+        if not self._records:
+            return boundaries
+        message = "expected one sequence a row with a cache that records its past, got packed sequences"
+        require(boundaries[:, 1] == boundaries[:, -1], message)
+        return None
+
     def conv_state(self, x: Tensor, width: int, *, packed: bool) -> Tensor | None:
         """What the convolution of x [B, C, T] is to update: the cache's own tensor for one token, or else a copy."""
-        if packed and self._records:
-            raise ValueError("expected one sequence a row with a cache that records its past, got packed sequences")
         if not self._has_past:
             return x.new_zeros(*x.shape[:2], width) if packed else None
         stored: Tensor = self._layer.conv_states[0]

@@ -1,0 +1,1 @@
+"""Keeps packed sequences apart in any decoder."""

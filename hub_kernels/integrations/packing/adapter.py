@@ -1,0 +1,142 @@
+"""Recognises a decoder's stack of layers, reads the marks of packing at its entrance, and tells its layers.
+
+Recurrent layers get the keyword `BOUNDARIES`. Attention gets a narrower mask, or flash attention's keywords.
+"""
+
+import inspect
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+from transformers.utils.generic import is_flash_attention_requested
+
+from ...packing import MARKS, Packing, find_packing, may_have, per_token
+from ..compat import CACHE_KEYWORDS
+from ..forwards import stock_forward
+from ..plans import Forward, Plan, plan_of
+from . import attention
+
+# `Packing.boundaries()`, or None for one sequence a row.
+BOUNDARIES = "sequence_boundaries"
+_RECURRENT_KERNELS = ("ssm",)
+_CAUSAL_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
+
+
+class _Decoder(NamedTuple):
+    parameters: tuple[str, ...]
+    attends: bool
+    recurs: bool
+
+
+def recognise(module: nn.Module) -> Plan | None:
+    if not isinstance(module, PreTrainedModel) or getattr(module.config, "is_encoder_decoder", False):
+        return None
+    children = list(module.children())
+    has_layers = any(isinstance(child, nn.ModuleList | nn.ModuleDict) for child in children)
+    if not has_layers or any(isinstance(child, PreTrainedModel) for child in children):
+        return None
+    plans = filter(None, map(plan_of, module.modules()))
+    return _plan_for(type(module), any(plan.kernel in _RECURRENT_KERNELS for plan in plans))
+
+
+def boundaries_for(hidden: Tensor, mask: Tensor | None, keywords: dict[str, Any]) -> Tensor | None:
+    """For a recurrent layer: what its model has found, or what its own keywords say if it is called alone."""
+    if BOUNDARIES in keywords:
+        return None if keywords[BOUNDARIES] is None else keywords[BOUNDARIES].to(hidden.device)
+    marks = _marks(keywords, hidden)
+    packing = find_packing(marks, hidden, _tokens(mask, hidden)) if marks else None
+    return None if packing is None else packing.boundaries()
+
+
+@cache
+def _plan_for(kind: type, recurs: bool) -> Plan | None:
+    forward = stock_forward(kind)
+    parameters = inspect.signature(forward).parameters.values()
+    names = tuple(one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD)[1:]
+    attends = any(name in inspect.unwrap(forward).__globals__ for name in _CAUSAL_MASKS)
+    takes_keywords = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    if not (takes_keywords and (attends or recurs) and any(name in names for name in CACHE_KEYWORDS)):
+        return None
+    attention.hook_masks()
+    return Plan("", partial(_decode, _Decoder(names, attends, recurs)))
+
+
+def _decode(decoder: _Decoder, model: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    given = {name: args[index] for index, name in enumerate(decoder.parameters[: len(args)])} | kwargs
+    inputs, caches = _inputs(given), [given[name] for name in CACHE_KEYWORDS if given.get(name) is not None]
+    # Continuous batching has a cache of another kind, and keeps its requests apart by itself.
+    is_usual = len(given) == len(args) + len(kwargs) and all(isinstance(one, Cache) for one in caches)
+    if inputs is None or inputs.shape[1] <= 1 or not is_usual or not (marks := _marks(given, inputs)):
+        return stock(model, *args, **kwargs)
+
+    mask, past = given.get("attention_mask"), caches[0] if caches else None
+    tokens = _tokens(mask, inputs)
+    if mask is not None and tokens is None and past is not None:
+        # `generate` has made the layers' masks, so nothing tells which positions are those of padding.
+        marks.pop("position_ids", None)
+    is_flash = decoder.attends and is_flash_attention_requested(model.config)
+    if is_flash and not (mask is None and attention.has_flash_keywords(given)):
+        return stock(model, **_for_flash(decoder, given, marks, inputs, tokens, past))
+    masks = decoder.attends and not is_flash and attention.takes_masks(model.config)
+    if not (masks or decoder.recurs):
+        return stock(model, *args, **kwargs)
+
+    packing = find_packing(marks, inputs, tokens)
+    if masks and packing is not None and not may_have(packing.starts):
+        packing = None  # Attention is much faster without a mask.
+    given |= _for_layers(decoder, packing, given, past)
+    if packing is None or not masks:
+        return stock(model, **given)
+    return attention.call_with_masks(packing, stock, model, given)
+
+
+@torch.compiler.disable
+def _for_flash(
+    decoder: _Decoder, given: dict[str, Any], marks: dict[str, Any], inputs: Tensor, tokens: Tensor | None, past: Any
+) -> dict[str, Any]:
+    """Flash attention takes a mask or bounds, not both. It needs their number, so a graph ends here."""
+    packing = find_packing(marks, inputs, tokens)
+    if packing is None or not may_have(packing.starts):
+        return given | _for_layers(decoder, None, given, past)
+    keywords = attention.flash_keywords(packing, past)
+    return given | _for_layers(decoder, packing.without_mask(), given, past) | keywords | {"attention_mask": None}
+
+
+def _for_layers(decoder: _Decoder, packing: Packing | None, given: dict[str, Any], past: Any) -> dict[str, Any]:
+    keywords = {BOUNDARIES: None if packing is None else packing.boundaries()} if decoder.recurs else {}
+    if packing is not None and "position_ids" in decoder.parameters and given.get("position_ids") is None:
+        seen = 0 if past is None else past.get_seq_length()
+        keywords["position_ids"] = packing.positions() + seen * (packing.numbers() == 0)
+    return keywords
+
+
+def _inputs(given: dict[str, Any]) -> Tensor | None:
+    for name, axes in (("input_ids", 2), ("inputs_embeds", 3)):
+        if isinstance(inputs := given.get(name), Tensor) and inputs.dim() == axes:
+            return inputs
+    return None
+
+
+def _marks(given: dict[str, Any], inputs: Tensor) -> dict[str, Any]:
+    """Positions have many forms, of which only one value for each token is a mark."""
+    marks = {name: given[name] for name in MARKS if given.get(name) is not None}
+    positions = marks.pop("position_ids", None)
+    if isinstance(positions, Tensor):
+        if positions.dim() == 3 and positions.shape[0] == 4:  # the text's, then an image's time, height and width
+            positions = positions[0]
+        positions = positions[None] if positions.dim() == 1 else positions
+        if _fits(positions, inputs) and positions.shape[1] == inputs.shape[1]:
+            marks["position_ids"] = positions
+    return marks
+
+
+def _tokens(mask: Any, inputs: Tensor) -> Tensor | None:
+    return per_token("attention_mask", mask, inputs, with_past=True) != 0 if _fits(mask, inputs) else None
+
+
+def _fits(values: Any, inputs: Tensor) -> bool:
+    if not isinstance(values, Tensor) or values.dim() != 2:
+        return False
+    return values.shape[0] in (1, inputs.shape[0]) and values.shape[1] >= inputs.shape[1]

@@ -1,0 +1,109 @@
+"""Keeps stock attention inside each packed sequence.
+
+transformers does so only for `position_ids`, with neither a cache nor a mask of padding. But each mask, whatever its
+kind, comes from a function in `AttentionMaskInterface`. We wrap those, and narrow what they are asked for.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from transformers import AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, flash_attention_mask
+
+from ...packing import Packing
+from ..plans import Forward
+
+_FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+# No argument leads from a model to these functions. So each thread that is inside a model with packed sequences has the
+# config and the packing here. Dynamo can trace neither a thread's id nor a context variable, and has the key None.
+_running: dict[int | None, tuple[Any, Packing]] = {}
+
+
+def hook_masks() -> None:
+    """The hooks stay, and do nothing outside `call_with_masks`."""
+    for name, make in list(AttentionMaskInterface._global_mapping.items()):
+        if make is not flash_attention_mask and not hasattr(make, "keeps_sequences_apart"):
+            AttentionMaskInterface.register(name, _narrowing(make))
+
+
+def takes_masks(config: Any) -> bool:
+    """An engine such as vLLM brings attention that has no mask, and knows its sequences."""
+    return config._attn_implementation in ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
+
+
+def call_with_masks(packing: Packing, stock: Forward, model: Any, keywords: dict[str, Any]) -> Any:
+    if is_dynamo_compiling():
+        key = None
+    else:
+        key = get_ident()
+        hook_masks()  # An implementation may have been registered since.
+    _running[key] = (model.config, packing)
+    try:
+        return stock(model, **keywords)
+    finally:
+        _running.pop(key, None)
+
+
+def has_flash_keywords(keywords: dict[str, Any]) -> bool:
+    return all(keywords.get(name) is not None for name in _FLASH_KEYWORDS)
+
+
+def flash_keywords(packing: Packing, cache: Any) -> dict[str, Any]:
+    if cache is not None and (cache.is_compileable or cache.get_seq_length() > 0):
+        raise ValueError(
+            "expected packed sequences under flash attention to start with an empty dynamic cache or none, got a "
+            'static or used one; use attn_implementation="sdpa"'
+        )
+    bounds, longest = packing.flattened()
+    return dict(zip(_FLASH_KEYWORDS, (bounds, bounds, longest, longest), strict=True))
+
+
+@torch.compiler.disable
+def _of_this_thread() -> tuple[Any, Packing] | None:
+    return _running.get(get_ident())
+
+
+def _narrowing(make: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(make)
+    def make_mask(*args: Any, **kwargs: Any) -> Any:
+        if _running and (entry := _running[None] if None in _running else _of_this_thread()):
+            kwargs = _narrowed(kwargs, *entry)
+        return make(*args, **kwargs)
+
+    make_mask.keeps_sequences_apart = True  # type: ignore[attr-defined]
+    return make_mask
+
+
+def _narrowed(request: dict[str, Any], config: Any, packing: Packing) -> dict[str, Any]:
+    is_bidirectional = "allow_is_bidirectional_skip" in request
+    is_cross_attention = is_bidirectional and getattr(config, "is_causal", True)
+    if is_cross_attention or (request.get("batch_size"), request.get("q_length")) != tuple(packing.starts.shape):
+        return request
+
+    device, last = request["device"], request["q_length"] - 1
+    offset = request["q_offset"] + 0  # A static cache changes its own in place.
+    numbers, rule = packing.numbers().to(device), request["mask_function"]
+
+    def at(values: Tensor, row: Tensor, index: Tensor) -> Tensor:
+        return values[row, (index - offset).clamp(0, last)]  # What a cache holds belongs to the first sequence.
+
+    def same_sequence(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return at(numbers, row, query) == at(numbers, row, key)
+
+    size = request.get("local_size")
+    if size is not None and size == getattr(config, "attention_chunk_size", None):
+        chunks, stock_rule = packing.positions().to(device) // size, rule
+
+        def rule(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            """A later sequence counts its chunks from its own start."""
+            within = (key <= query) & (at(chunks, row, query) == at(chunks, row, key))
+            return within.where(at(numbers, row, query) > 0, stock_rule(row, head, query, key))
+
+    skips = {"allow_is_causal_skip": False} | ({"allow_is_bidirectional_skip": False} if is_bidirectional else {})
+    return request | skips | {"mask_function": and_masks(rule, same_sequence)}
