@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FRONT = ROOT / "hub_kernels/ops"
+SHARED = ROOT / "kernels_src/common/python"
 # Those that a module doesn't use are taken out again.
 _IMPORTS = """
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import forwarded
+from .moe import ClampedGate
 """
 
 Definition = ast.FunctionDef | ast.ClassDef
@@ -37,14 +39,15 @@ def modules() -> dict[Path, str]:
 def _module(kernel: str, names: list[str]) -> str:
     package = ROOT / f"kernels_src/{kernel}/torch-ext/{kernel}"
     homes = {
-        one.name: package / f"{node.module.replace('.', '/')}.py"
+        one.name: (SHARED if node.module.startswith("_runtime") else package) / f"{node.module.replace('.', '/')}.py"
         for node in ast.parse((package / "__init__.py").read_text()).body
         if isinstance(node, ast.ImportFrom) and node.module
         for one in node.names
     }
     definitions = [_definition(kernel, name, homes[name].read_text(), names) for name in names]
     head = f'"""The ops of the `{kernel}` kernel. `make ops` writes this file from that kernel\'s package."""\n'
-    text = head + _IMPORTS + "".join(f"\n\n{definition}\n" for definition in definitions)
+    imports = _IMPORTS.replace(f"from .{kernel} import ClampedGate\n", "")
+    text = head + imports + "".join(f"\n\n{definition}\n" for definition in definitions)
     return _ruff("format", text=_ruff("check", "--fix-only", "--select", "F401", text=text))
 
 

@@ -3,21 +3,36 @@
 Each module here is named after a kernel, and `make ops` writes it from the definitions of the names below.
 """
 
-from .gemm import gemm, linear_bce, linear_bce_step
+from .gemm import gemm, linear_bce, linear_bce_step, linear_cross_entropy
 from .moe import ClampedGate, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
-from .rowwise import layer_norm, matmul, relu, softmax
+from .rowwise import (
+    add_rms_norm,
+    cross_entropy,
+    gated_activation,
+    layer_norm,
+    matmul,
+    relu,
+    rms_norm,
+    rope,
+    route,
+    softmax,
+)
 from .ssm import MimoState, causal_conv1d, diagonal_scan, lti_scan, mimo_scan, mimo_state, mimo_step
 
 __all__ = [
     "ClampedGate",
     "MimoState",
+    "add_rms_norm",
     "causal_conv1d",
+    "cross_entropy",
     "diagonal_scan",
+    "gated_activation",
     "gemm",
     "layer_norm",
     "linear_bce",
     "linear_bce_step",
+    "linear_cross_entropy",
     "lti_scan",
     "matmul",
     "mimo_scan",
@@ -27,6 +42,9 @@ __all__ = [
     "mra_attention",
     "mra_select_blocks",
     "relu",
+    "rms_norm",
+    "rope",
+    "route",
     "softmax",
     "transpose_experts",
 ]

@@ -94,3 +94,41 @@ def linear_bce_step(
         The loss, and its gradient for `x` or None. Both are in fp32, and from before the update.
         A step that is not finite changes nothing: its loss is NaN, and its gradient zero.
     """
+
+
+@forwarded("gemm")
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    scale: float = 1.0,
+    cap: float | None = None,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """`cross_entropy(x @ weight.T + bias, labels)`, which holds the logits of only one chunk of tokens at a time.
+
+    Ignored tokens, and a weight that needs no gradient, cost no work. Gradients are mostly computed at once, together
+    with the loss, so evaluate under `torch.no_grad()`.
+
+    Args:
+        x: [..., width].
+        weight: [classes, width], in the dtype of `x`.
+        labels: [...] of integers.
+        bias: [classes], or None.
+        ignore_index: the label of tokens that have no loss.
+        reduction: "mean" over the other tokens, "sum", or "none" for each token's loss. Without smoothing, that is
+            minus its label's log-probability.
+        label_smoothing: as in `torch.nn.functional.cross_entropy`.
+        scale: what the logits are multiplied by.
+        cap: if given, the scaled logits `z` become `cap * tanh(z / cap)`.
+        chunk_size: how many tokens' logits to hold. By default 2048 on a GPU and 512 on the CPU, or fewer where they
+            would be over 2^29 logits.
+
+    Returns:
+        The loss in fp32: a scalar, or like `labels`. On a GPU, a label outside the classes makes it NaN.
+    """

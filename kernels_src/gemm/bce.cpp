@@ -3,42 +3,11 @@
 #include "bce.h"
 
 #include <algorithm>
-#include <vector>
+
+#include "reused_scratch.h"
 
 namespace hk::gemm {
 namespace {
-
-// Hands out the same memory again after each `rewind`, so that a call's scratch doesn't grow with its runs.
-class ReusedScratch final : public Context {
- public:
-  explicit ReusedScratch(Context& source) : source_(source) {
-    device = source.device;
-    stream = source.stream;
-  }
-
-  void rewind() { next_ = 0; }
-
-  void* scratch_bytes(int64_t bytes) override {
-    if (next_ == blocks_.size()) blocks_.emplace_back();
-    Block& block = blocks_[next_++];
-    if (block.bytes < bytes) block = {source_.scratch_bytes(bytes), bytes};
-    return block.data;
-  }
-
- private:
-  struct Block {
-    void* data = nullptr;
-    int64_t bytes = -1;
-  };
-
-  Context& source_;
-  std::vector<Block> blocks_;
-  size_t next_ = 0;
-};
-
-// G lies in [-1, 1], and mostly near 0. Lifted, it keeps fp16's full precision down to a logit of -20. The reduction's
-// and the caller's factors never enter G: they are applied to the sums, in fp32.
-constexpr float lift_of(Dtype dtype) { return dtype == Dtype::kFloat16 ? 0x1p15f : 1; }
 
 Vector from(const Vector& vector, int64_t first) {
   return {vector.data ? static_cast<char*>(vector.data) + first * size_of(vector.dtype) : nullptr, vector.dtype};

@@ -91,6 +91,10 @@ struct Logits {
 
 constexpr int64_t kGradsAlign = 8;
 
+// A logit's gradient lies in [-1, 1], and mostly near 0. Lifted, it keeps fp16's full precision down to 2^-29. The
+// reduction's and the caller's factors are applied to the sums instead, in fp32.
+constexpr float lift_of(Dtype dtype) { return dtype == Dtype::kFloat16 ? 0x1p15f : 1; }
+
 // What the two passes over the logits write. At least one of loss and grads.data is there.
 struct Terms {
   float* loss;  // [rows], added to; or null

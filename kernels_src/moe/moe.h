@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "common/context.h"
+#include "common/gate.h"
 
 namespace hk::moe {
 
@@ -58,33 +59,6 @@ struct Routing {
 
   int64_t slots() const { return tokens * top_k; }
   int64_t rows() const { return max_rows(slots(), experts); }
-};
-
-// Both enums are numbered as in the Python package's gates.py.
-enum class Activation {
-  kIdentity,
-  kSilu,
-  kGelu,
-  kGeluTanh,
-  kRelu,
-  kReluSquared,
-  kClampedInput,   // swish(min(gate, limit)), with swish(x) = x * sigmoid(alpha * x)
-  kClampedOutput,  // min(swish(gate), limit)
-};
-
-enum class Gating {
-  kNone,         // activation(x)
-  kHalves,       // activation(gate) * up, with the gate in the first half of the columns
-  kInterleaved,  // the same, with the gate in the even columns
-};
-
-// The clamped activations are always gated, and multiply by clamp(up, -limit, limit) + up_offset. NaN stays NaN.
-struct Gate {
-  Activation activation = Activation::kIdentity;
-  Gating gating = Gating::kNone;
-  float alpha = 1, limit = 0, up_offset = 0;
-
-  int64_t width(int64_t pre_width) const { return gating == Gating::kNone ? pre_width : pre_width / 2; }
 };
 
 void route(Context& context, const Choices& choices, const Routing& routing);

@@ -150,4 +150,7 @@ __device__ __forceinline__ float fast_tanh(float x) {
 
 __device__ __forceinline__ float fast_sigmoid(float x) { return fmaf(0.5f, fast_tanh(0.5f * x), 0.5f); }
 
+// To about fp32's precision.
+__device__ __forceinline__ float precise_sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
+
 }  // namespace hk

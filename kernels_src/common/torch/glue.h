@@ -27,6 +27,7 @@ namespace hk {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using Library = torch::stable::detail::StableLibrary;
 using MaybeTensor = std::optional<Tensor>;
 using Shape = std::initializer_list<int64_t>;
 
@@ -49,6 +50,8 @@ template <class T>
 T* data_of(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());
 }
+
+inline void* data_of(const MaybeTensor& tensor) { return tensor ? tensor->data_ptr() : nullptr; }
 
 template <class Sizes>
 std::string shape_text(const Sizes& sizes) {
@@ -113,9 +116,20 @@ class Call final : public Context {
   }
 
   Tensor empty(Shape shape, ScalarType dtype) const { return allocate(shape, dtype); }
+  Tensor empty(const std::vector<int64_t>& shape, ScalarType dtype) const { return allocate(shape, dtype); }
 
   // Dense, whatever the tensor's strides.
   Tensor empty_like(const Tensor& tensor) const { return allocate(tensor.sizes(), tensor.scalar_type()); }
+
+  // The strides must leave no gaps.
+  Tensor empty_strided(Shape shape, Shape strides, ScalarType dtype) const {
+    const int32_t code = code_of(dtype), where = kOnCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+    AtenTensorHandle handle;
+    const AOTITorchError status =
+        aoti_torch_empty_strided(shape.size(), shape.begin(), strides.begin(), code, where, device, &handle);
+    if (status != AOTI_TORCH_SUCCESS) fail_to_allocate(shape, aoti_torch_dtype_element_size(code));
+    return Tensor(handle);
+  }
 
   Tensor dense_copy(const Tensor& tensor) const {
     Tensor copy = empty_like(tensor);
@@ -139,9 +153,13 @@ class Call final : public Context {
   void* scratch_bytes(int64_t bytes) override { return keep(empty({bytes}, ScalarType::Byte)); }
 
  private:
+  static int32_t code_of(ScalarType dtype) {
+    return torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  }
+
   // torch::stable::new_empty looks its op up by name and boxes the arguments on every call. The shim does neither.
   Tensor allocate(torch::headeronly::IntHeaderOnlyArrayRef shape, ScalarType dtype) const {
-    int32_t code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+    int32_t code = code_of(dtype);
     AtenTensorHandle handle;
     const AOTITorchError status = aoti_torch_aten_new_empty(first_.get(), shape.data(), shape.size(), &code, nullptr,
                                                             nullptr, 0, nullptr, &handle);

@@ -52,7 +52,7 @@ class RowFinisher {
   __device__ __forceinline__ RowFinisher(const Product& product, const Finish& finish, int split, int first_col)
       : product_(product),
         finish_(finish),
-        first_row_(int64_t(split) * product.rows),
+        first_row_(int64_t(split) * product.extent().rows),
         first_col_(first_col),
         cols_(max(min(kCols, product.cols - first_col), 0)) {}
 

@@ -1,6 +1,8 @@
 // What the two tiers implement. The sm90a build has both, since its own takes only operands that TMA can address.
 #pragma once
 
+#include <algorithm>
+
 #include "common/cuda/launch.cuh"
 #include "common/cuda/memory.cuh"
 #include "gemm.h"
@@ -26,6 +28,11 @@ struct Factor {
   HK_HOST_DEVICE bool aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride % 8 == 0; }
 };
 
+// How much of a product is computed.
+struct Extent {
+  int rows, steps, splits;
+};
+
 // out = epilogue(a @ b.T). Several splits take turns along the depth, and `out` then has each one's rows in turn.
 struct Product {
   Factor a, b;
@@ -34,6 +41,12 @@ struct Product {
   Dtype dtype;
   Matrix out;
   Epilogue epilogue;
+
+  // Where only the device knows the extent, the sizes above are its bounds. Its rows are then whole tiles, or all rows,
+  // and it has several splits only if their tiles all run at once.
+  const Extent* live = nullptr;
+
+  __device__ __forceinline__ Extent extent() const { return live ? *live : Extent{rows, steps, splits}; }
 };
 
 // Calls function<kMajorA, kMajorB>() for the factors' layouts.
@@ -73,6 +86,19 @@ struct Negatives {
 struct Tiling {
   int rows, cols, at_once;
 };
+
+constexpr int kLeastStepsPerSplit = 8;
+
+// All splits together have no more tiles than run at once, which bounds their memory.
+HK_HOST_DEVICE int splits_for(const Tiling& tiling, int rows, int cols, int steps) {
+  const int64_t tiles = int64_t(ceil_div(rows, tiling.rows)) * ceil_div(cols, tiling.cols);
+  return std::max<int64_t>(std::min<int64_t>(tiling.at_once / tiles, steps / kLeastStepsPerSplit), 1);
+}
+
+// The unsplit product a @ b, and the tier that suits its factors.
+Product product_of(const Matrix& a, const Matrix& b, const Matrix& out, const Epilogue& epilogue);
+Tiling tiling_for(const Launcher& launch, const Product& product);
+void launch_product(const Launcher& launch, const Product& product);
 
 // out = epilogue(the sum of `splits` dense parts), for factors of that dtype.
 void add_splits(const Launcher& launch, const float* parts, int splits, Dtype dtype, const Matrix& out,

@@ -1,13 +1,10 @@
 // `product` of gemm.h: picks the tier, and splits a long depth among thread blocks.
-#include <algorithm>
-
 #include "finish.cuh"
 
 namespace hk::gemm {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLeastStepsPerSplit = 8;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
@@ -20,22 +17,6 @@ __global__ void __launch_bounds__(kThreads)
   for (int split = 0; split < splits; ++split) sum += parts[split * size + index];
   const int row = index / unsigned(out.cols), col = index % unsigned(out.cols);
   Finish(epilogue, out.dtype).single<T>(out.at(row, col), out.dtype, sum, row, col);
-}
-
-// All splits together have no more tiles than run at once, which bounds their memory.
-template <class Launch>
-void run(const Launcher& launch, Product product, const Tiling& tiling, Launch launch_product) {
-  const int64_t tiles = int64_t(ceil_div(product.rows, tiling.rows)) * ceil_div(product.cols, tiling.cols);
-  product.splits = std::max<int64_t>(std::min<int64_t>(tiling.at_once / tiles, product.steps / kLeastStepsPerSplit), 1);
-  if (product.splits == 1) return launch_product(launch, product);
-
-  const Matrix out = product.out;
-  const Epilogue epilogue = product.epilogue;
-  float* parts = launch.context.scratch<float>(product.splits * out.rows * out.cols);
-  product.out = {parts, product.splits * out.rows, out.cols, out.cols, 1, Dtype::kFloat32};
-  product.epilogue = {};
-  launch_product(launch, product);
-  add_splits(launch, parts, product.splits, product.dtype, out, epilogue);
 }
 
 }  // namespace
@@ -56,16 +37,36 @@ bool in_one_pass([[maybe_unused]] Context& context, [[maybe_unused]] const GradP
   return false;
 }
 
+Product product_of(const Matrix& a, const Matrix& b, const Matrix& out, const Epilogue& epilogue) {
+  const int steps = ceil_div(a.cols, kStepDepth);
+  return {Factor(a), Factor(b.transposed()), int(a.rows), int(b.cols), steps, 1, a.dtype, out, epilogue};
+}
+
+Tiling tiling_for(const Launcher& launch, [[maybe_unused]] const Product& product) {
+#ifdef HK_TIER_SM90A
+  if (suits_sm90(launch, product.a, product.b)) return sm90::tiling(launch, product.cols);
+#endif
+  return sm80::tiling(launch);
+}
+
+void launch_product(const Launcher& launch, const Product& product) {
+#ifdef HK_TIER_SM90A
+  if (suits_sm90(launch, product.a, product.b)) return sm90::product(launch, product);
+#endif
+  sm80::product(launch, product);
+}
+
 void product(Context& context, const Matrix& a, const Matrix& b, const Matrix& out, const Epilogue& epilogue) {
   const Launcher launch(context);
-  const Product product{
-      Factor(a), Factor(b.transposed()), int(a.rows), int(b.cols), int(ceil_div(a.cols, kStepDepth)), 1, a.dtype, out,
-      epilogue};
-#ifdef HK_TIER_SM90A
-  if (suits_sm90(launch, product.a, product.b))
-    return run(launch, product, sm90::tiling(launch, b.cols), sm90::product);
-#endif
-  run(launch, product, sm80::tiling(launch), sm80::product);
+  Product product = product_of(a, b, out, epilogue);
+  product.splits = splits_for(tiling_for(launch, product), product.rows, product.cols, product.steps);
+  if (product.splits == 1) return launch_product(launch, product);
+
+  float* parts = context.scratch<float>(product.splits * out.rows * out.cols);
+  product.out = {parts, product.splits * out.rows, out.cols, out.cols, 1, Dtype::kFloat32};
+  product.epilogue = {};
+  launch_product(launch, product);
+  add_splits(launch, parts, product.splits, product.dtype, out, epilogue);
 }
 
 }  // namespace hk::gemm

@@ -53,13 +53,15 @@ using Multiplied = GemmTile<T, Major::kDepth, Major::kDepth>;
 template <class T>
 __global__ void __launch_bounds__(kGemmThreads) product_tile(const __grid_constant__ Product product) {
   extern __shared__ __align__(1024) char memory[];
-  const int row_tiles = ceil_div(product.rows, kTileSide), col_tiles = ceil_div(product.cols, kTileSide);
+  follow_previous_kernel();
+  const Extent extent = product.extent();
+  const int row_tiles = ceil_div(extent.rows, kTileSide), col_tiles = ceil_div(product.cols, kTileSide);
+  if (blockIdx.x >= int64_t(extent.splits) * row_tiles * col_tiles) return;
   const int split = blockIdx.x / row_tiles / col_tiles;
   const TilePlace place = place_of(blockIdx.x - split * row_tiles * col_tiles, row_tiles, col_tiles);
   const int2 origin{place.row * kTileSide, place.col * kTileSide};
-  follow_previous_kernel();
   with_majors(product, [&]<Major kMajorA, Major kMajorB>() {
-    multiply<T, kMajorA, kMajorB>(memory, product.a, product.b, origin, product.steps, split, product.splits);
+    multiply<T, kMajorA, kMajorB>(memory, product.a, product.b, origin, extent.steps, split, extent.splits);
   });
 
   const Multiplied<T> tile(memory);
@@ -110,8 +112,9 @@ Tiling tiling(const Launcher& launch) { return {kTileSide, kTileSide, 2 * launch
 
 void product(const Launcher& launch, const Product& product) {
   const int64_t tiles = int64_t(ceil_div(product.rows, kTileSide)) * ceil_div(product.cols, kTileSide);
+  const int64_t blocks = std::max<int64_t>(tiles * product.splits, product.live ? tiling(launch).at_once : 0);
   with_half_type(product.dtype, [&](auto type) {
-    launch(product_tile<decltype(type)>, {tiles * product.splits, kGemmThreads, kGemmSharedBytes}, product);
+    launch(product_tile<decltype(type)>, {blocks, kGemmThreads, kGemmSharedBytes}, product);
   });
 }
 

@@ -1,6 +1,7 @@
 // The ops on tensors: each checks its operands, allocates its results and calls the kernel.
 #include <tuple>
 
+#include "head_ops.h"
 #include "operands.h"
 
 namespace hk::gemm::ops {
@@ -91,6 +92,7 @@ std::tuple<Tensor, Tensor> bce_step(const Tensor& x, const Tensor& weight, const
 #define LABELS "int first_label, int all_labels, int chunk"
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
+  hk::gemm::ops::define_head(library);
   library.def("product(Tensor a, Tensor b, float alpha, bool sigmoid, bool to_float) -> Tensor");
   library.def("product_into(Tensor a, Tensor b, Tensor(a!) out, float alpha, float beta, bool sigmoid) -> ()");
   library.def("bce_forward(Tensor x, Tensor weight, Tensor positives, Tensor? bias, " LABELS ") -> Tensor");
@@ -103,6 +105,7 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   namespace ops = hk::gemm::ops;
+  ops::bind_head(library);
   library.impl("product", TORCH_BOX(&ops::product));
   library.impl("product_into", TORCH_BOX(&ops::product_into));
   library.impl("bce_forward", TORCH_BOX(&ops::bce_forward));

@@ -53,9 +53,9 @@ inline bool overlap(const Matrix& a, const Matrix& b) {
 }
 
 // A factor is copied only if it has another layout, or if the result would overwrite it.
-inline Matrix factor_of(Call& call, const Tensor& tensor, const Matrix& out) {
+inline Matrix factor_of(Call& call, const Tensor& tensor, const std::optional<Matrix>& out = {}) {
   const std::optional<Matrix> matrix = in_place(tensor);
-  return matrix && !overlap(*matrix, out) ? *matrix : copy_of(call, tensor);
+  return matrix && !(out && overlap(*matrix, *out)) ? *matrix : copy_of(call, tensor);
 }
 
 inline Matrix row_major(Call& call, const Tensor& tensor) {

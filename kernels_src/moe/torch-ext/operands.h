@@ -80,18 +80,4 @@ inline Routing routing_of(Call& call, const Tensor& offsets, const Tensor& row_s
   return {data(offsets), data(row_slot), data(slot_row), tokens, top_k, experts};
 }
 
-inline Gate gate_of(int64_t activation, int64_t gating, double alpha, double limit, double up_offset, int64_t width) {
-  HK_CHECK(activation >= 0 && activation <= int(Activation::kClampedOutput), "unknown activation ", activation,
-           "; expected one of the numbers in gates.py");
-  HK_CHECK(gating >= 0 && gating <= int(Gating::kInterleaved), "unknown gating ", gating,
-           "; expected one of the numbers in gates.py");
-  const Gate gate{Activation(activation), Gating(gating), float(alpha), float(limit), float(up_offset)};
-  if (gate.gating == Gating::kNone) {
-    HK_CHECK(gate.activation < Activation::kClampedInput, "expected a gate with a clamped activation, got none");
-  } else {
-    HK_CHECK(width % 2 == 0, "expected an even width for gate and up, got ", width);
-  }
-  return gate;
-}
-
 }  // namespace hk::moe::ops

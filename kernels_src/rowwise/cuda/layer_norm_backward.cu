@@ -1,6 +1,7 @@
 // The gradients of the weight and the bias are summed in two stages, without atomics: over some rows each into
 // parts[count, 2, width], and then over the parts. Rows that the fused kernel can't take are read a second time for it.
 #include "layer_norm_fused.cuh"
+#include "sum_parts.cuh"
 
 namespace hk::rowwise {
 namespace {
@@ -73,30 +74,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   });
 }
 
-// A lane takes one of the 2 * width columns, and each warp every kWarps-th part.
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    finish_kernel(const float* parts, int part_count, int64_t width, T* grad_weight, T* grad_bias) {
-  __shared__ float sums[kWarps * kWarpSize];
-  const int64_t column = int64_t(blockIdx.x) * kWarpSize + own_lane();
-  const int end = column < 2 * width ? part_count : 0;
-  follow_previous_kernel();
-
-  float sum = 0;
-#pragma unroll 8
-  for (int part = threadIdx.x / kWarpSize; part < end; part += kWarps) sum += parts[part * 2 * width + column];
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.x >= kWarpSize || end == 0) return;
-  repeat<kWarps - 1>([&](int warp) { sum += sums[(warp + 1) * kWarpSize + threadIdx.x]; });
-  (column < width ? grad_weight[column] : grad_bias[column - width]) = T(sum);
-}
-
-struct Parts {
-  float* data;
-  int count;
-};
-
 template <class Pack, class T>
 Parts in_two_passes(const Launcher& launch, const LayerNorm& norm, const T* grad_out, const LayerNormGrads& grads) {
   constexpr int64_t kLeastRows = 16, kMostParts = 1024;
@@ -130,9 +107,7 @@ void layer_norm_backward(Context& context, const LayerNorm& norm, const void* gr
   const Launcher launch(context);
   with_type(norm.rows.dtype, [&]<class T>(T) {
     const Parts parts = first_stage(launch, norm, static_cast<const T*>(grad_out), grads);
-    if (!grads.weight) return;
-    launch(finish_kernel<T>, {ceil_div(2 * norm.rows.width, kWarpSize), kWarps * kWarpSize}, parts.data, parts.count,
-           norm.rows.width, static_cast<T*>(grads.weight), static_cast<T*>(grads.bias));
+    if (grads.weight) sum_parts(launch, parts, norm.rows.width, norm.rows.dtype, grads.weight, grads.bias);
   });
 }
 

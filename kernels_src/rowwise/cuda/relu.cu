@@ -1,5 +1,5 @@
 #include "common/arithmetic.h"
-#include "pack.cuh"
+#include "common/cuda/pack.cuh"
 #include "rowwise.h"
 
 namespace hk::rowwise {

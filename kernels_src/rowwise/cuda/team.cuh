@@ -6,7 +6,8 @@
 #include <cfloat>
 
 #include "common/arithmetic.h"
-#include "pack.cuh"
+#include "common/cuda/pack.cuh"
+#include "instructions.cuh"
 #include "rowwise.h"
 
 namespace hk::rowwise {

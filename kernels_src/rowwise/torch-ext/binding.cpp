@@ -1,7 +1,11 @@
 // The ops on tensors: each checks its operands, allocates dense results and calls a kernel. Rows are the last axis.
 #include <tuple>
 
-#include "row_call.h"
+#include "gate_ops.h"
+#include "loss_ops.h"
+#include "norm_ops.h"
+#include "rope_ops.h"
+#include "routing_ops.h"
 
 #ifndef CUDA_KERNEL
 #include "cpu/relu.h"
@@ -130,6 +134,10 @@ Tensor relu_backward_by_mask(const Tensor& grad_out, const Tensor& mask) {
 #define BACKWARD "Tensor grad_out, Tensor x, Tensor moments"
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
+  namespace ops = hk::rowwise::ops;
+  for (auto define : {ops::define_gates, ops::define_loss, ops::define_norms, ops::define_rope, ops::define_routing}) {
+    define(library);
+  }
   library.def("layer_norm(" FORWARD ") -> Tensor");
   library.def("layer_norm_with_moments(" FORWARD ") -> (Tensor, Tensor)");
   library.def("layer_norm_input_grad(" BACKWARD ", Tensor? weight) -> Tensor");
@@ -146,6 +154,7 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   namespace ops = hk::rowwise::ops;
+  for (auto bind : {ops::bind_gates, ops::bind_loss, ops::bind_norms, ops::bind_rope, ops::bind_routing}) bind(library);
   library.impl("layer_norm", TORCH_BOX(&ops::layer_norm));
   library.impl("layer_norm_with_moments", TORCH_BOX(&ops::layer_norm_with_moments));
   library.impl("layer_norm_input_grad", TORCH_BOX(&ops::layer_norm_input_grad));

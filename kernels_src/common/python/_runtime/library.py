@@ -22,10 +22,13 @@ _SHORTAGE = "CUDA out of memory." if DEVICE_TYPE == "cuda" else "DefaultCPUAlloc
 
 
 def native_op(fake: Function) -> Function:
-    """Turns a function that makes empty results into the native op of its name, and traces that op with it."""
+    """Turns a function that makes empty results into the native op of its name, and traces that op with it.
+
+    A leading underscore is not part of the name.
+    """
     if DEVICE_TYPE is None:
         return cast(Function, _missing)
-    op = getattr(ops, fake.__name__).default
+    op = getattr(ops, fake.__name__.removeprefix("_")).default
     op._op = _raising_out_of_memory(op._op)  # here, so that it holds in compiled graphs too
     torch.library.register_fake(op, fake)
     return cast(Function, op)

@@ -15,8 +15,8 @@ struct LogitTiles : Factors {
   int rows, labels;
 
   explicit LogitTiles(const Negatives& negatives)
-      : Factors(negatives.x, negatives.weight, negatives.x.lines, negatives.weight.lines,
-                ceil_div(negatives.x.length, kStepDepth), 1),
+      : Factors(negatives.x, negatives.weight, negatives.weight.lines,
+                {negatives.x.lines, ceil_div(negatives.x.length, kStepDepth), 1}),
         bias(negatives.bias),
         terms(negatives.terms),
         rows(negatives.x.lines),

@@ -13,7 +13,8 @@ struct ProductTiles : Factors {
   bool by_tma, by_blocks;
 
   explicit ProductTiles(const Product& product)
-      : Factors(product.a, product.b, product.rows, product.cols, product.steps, product.splits), product(product) {
+      : Factors(product.a, product.b, product.cols, {product.rows, product.steps, product.splits}, product.live),
+        product(product) {
     const Factor lines(product.out);
     const bool narrow = product.out.dtype != Dtype::kFloat32 && product.out.row_major();
     by_tma = narrow && lines.aligned() && product.cols % 8 == 0;

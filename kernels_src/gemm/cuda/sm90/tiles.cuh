@@ -14,7 +14,8 @@ constexpr int kTileWidth = 128;
 using Sums = float[2][kTileWidth / 2];
 
 struct alignas(16) Tile {
-  int row, first_col, split;  // `first_col` is that of the cluster's first block
+  int row, first_col;  // `first_col` is that of the cluster's first block
+  int16_t split, splits;
   int steps;
 
   __device__ __forceinline__ bool valid() const { return steps > 0; }
@@ -47,34 +48,37 @@ struct Factors {
 
   CUtensorMap a, b;
   Major major_a, major_b;
-  int cluster, row_tiles, col_tiles, all_steps, splits;
+  int cluster, col_tiles;
+  Extent bounds;
+  const Extent* live;
 
-  Factors(const Factor& a, const Factor& b, int rows, int cols, int steps, int splits)
+  Factors(const Factor& a, const Factor& b, int cols, const Extent& bounds, const Extent* live = nullptr)
       : a(map_of(a)),
         b(map_of(b)),
         major_a(a.major),
         major_b(b.major),
         cluster(cluster_for(cols)),
-        row_tiles(ceil_div(rows, kTileHeight)),
         col_tiles(ceil_div(cols, cluster * kTileWidth)),
-        all_steps(steps),
-        splits(splits) {}
+        bounds(bounds),
+        live(live) {}
 
   __device__ __forceinline__ bool gathers() const { return false; }
   __device__ __forceinline__ void gather(Gatherer<TileRing>&, const Tile&) const {}
   __device__ __forceinline__ int steps(const Tile& tile) const { return tile.steps; }
 
   __device__ __forceinline__ auto tile_order() const {
-    return [this](int index, int) -> Tile {
-      const int split = index / (row_tiles * col_tiles);
-      if (split >= splits) return {};
-      const TilePlace place = place_of(index % (row_tiles * col_tiles), row_tiles, col_tiles);
-      return {place.row * kTileHeight, place.col * cluster * kTileWidth, split, ceil_div(all_steps - split, splits)};
+    return [this, extent = live ? *live : bounds](int index, int) -> Tile {
+      const int row_tiles = ceil_div(extent.rows, kTileHeight), tiles = row_tiles * col_tiles;
+      if (index >= extent.splits * tiles) return {};
+      const int split = index / tiles;
+      const TilePlace place = place_of(index % tiles, row_tiles, col_tiles);
+      return {place.row * kTileHeight, place.col * cluster * kTileWidth, int16_t(split), int16_t(extent.splits),
+              ceil_div(extent.steps - split, extent.splits)};
     };
   }
 
   __device__ __forceinline__ void load(Loader<TileRing>& loader, const Tile& tile, int step) const {
-    const int depth = (step * splits + tile.split) * kStepDepth;
+    const int depth = (step * tile.splits + tile.split) * kStepDepth;
     const auto corner = [&](Major major, int row) {
       return major == Major::kDepth ? Corner{0, row, depth} : Corner{0, depth, row};
     };

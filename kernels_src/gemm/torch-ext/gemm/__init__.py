@@ -1,9 +1,18 @@
-"""Products and losses for classifiers with millions of labels: native where this build has them, else plain PyTorch."""
+"""Products and losses for heads with many classes: native where this build has them, else plain PyTorch."""
 
 from . import reference
 from ._runtime import set_fallback_handler
 from .bce import linear_bce, linear_bce_step
 from .examples import example_calls
+from .head import linear_cross_entropy
 from .product import gemm
 
-__all__ = ["example_calls", "gemm", "linear_bce", "linear_bce_step", "reference", "set_fallback_handler"]
+__all__ = [
+    "example_calls",
+    "gemm",
+    "linear_bce",
+    "linear_bce_step",
+    "linear_cross_entropy",
+    "reference",
+    "set_fallback_handler",
+]

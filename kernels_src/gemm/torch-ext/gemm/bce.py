@@ -160,7 +160,7 @@ class _Loss(torch.autograd.Function):
         x, weight, positives, bias = ctx.saved_tensors
         labels, by_row, natively = ctx.options
         want_x, want_weight, _, want_bias = ctx.needs_input_grad[:4]
-        factor, row_scale = _split(grad) if by_row else (grad, None)
+        factor, row_scale = reference.split_scale(grad) if by_row else (grad, None)
         backward: Any = native.bce_backward if natively else reference.bce_backward
         grad_x, grad_weight, grad_bias = backward(
             x, weight, positives, bias, *labels, factor, row_scale, want_x, want_weight, want_bias
@@ -180,10 +180,3 @@ class _Loss(torch.autograd.Function):
 
 
 _loss = differentiable("linear_bce", _Loss, _forward)
-
-
-def _split(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """A factor for the fp32 sums, and each row's scale in [-1, 1], which is small enough to enter 16-bit terms."""
-    finite = grad.abs().nan_to_num(0.0, 0.0)  # a row that is not finite must not spoil the other rows' gradients
-    factor = torch.nn.functional.pad(finite, (0, 1), value=torch.finfo(grad.dtype).tiny).amax()
-    return factor, grad / factor

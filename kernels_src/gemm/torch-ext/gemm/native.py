@@ -1,4 +1,4 @@
-"""The native ops, each given by the shapes of its results. gemm.h and bce.h say what they compute."""
+"""The native ops, each given by the shapes of its results. gemm.h, bce.h and head.h say what they compute."""
 
 from typing import Any
 
@@ -38,6 +38,22 @@ def bce_backward(
 @native_op
 def bce_step(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _losses(x), _grad_x(x, rest[-1])
+
+
+@native_op
+def head_loss(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    narrow, want_x, want_weight, want_bias = rest[-4:]
+    return (
+        _losses(x),
+        _grad_x(x, True) if want_x else None,
+        x.new_empty(weight.shape, dtype=x.dtype if narrow else torch.float32) if want_weight else None,
+        _losses(weight) if want_bias else None,
+    )
+
+
+@native_op
+def rescale(values: Tensor, factor: Tensor) -> None:
+    return None
 
 
 def _losses(x: Tensor) -> Tensor:

@@ -132,3 +132,10 @@ def _store(out: Tensor, values: Tensor, seed: Tensor | None, first_row: int, fir
         cols = torch.arange(first_col, first_col + out.shape[1], device=out.device)
         values = round_stochastically(values, out.dtype, noise(seed, rows, cols))
     out.copy_(values)
+
+
+def split_scale(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """A factor for the fp32 sums, and each row's scale in [-1, 1], which is small enough to enter 16-bit terms."""
+    finite = grad.abs().nan_to_num(0.0, 0.0)  # a row that is not finite must not spoil the other rows' gradients
+    factor = torch.nn.functional.pad(finite, (0, 1), value=torch.finfo(grad.dtype).tiny).amax()
+    return factor, grad / factor

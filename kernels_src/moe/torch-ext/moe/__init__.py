@@ -2,9 +2,9 @@
 
 from . import reference
 from ._runtime import set_fallback_handler
+from ._runtime.gates import ClampedGate
 from .examples import example_calls
 from .experts import moe_experts
-from .gates import ClampedGate
 from .transpose import transpose_experts
 
 __all__ = ["ClampedGate", "example_calls", "moe_experts", "reference", "set_fallback_handler", "transpose_experts"]

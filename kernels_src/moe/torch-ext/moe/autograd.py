@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import native, reference
 from ._runtime import differentiable, release_saved
-from .gates import NO_GATE, GateArguments, backward_arguments, gate_options
+from ._runtime.gates import NO_GATE, GateArguments, backward_arguments, gate_options
 
 Routing = Sequence[Tensor]  # offsets, row_slot, slot_row: see moe.h
 Grads = tuple[Tensor | None, ...]

@@ -14,7 +14,7 @@ from ._runtime import (
     obstacle_to,
     show,
 )
-from .gates import Activation, GateArguments, check_activation, gate_arguments
+from ._runtime.gates import Activation, GateArguments, check_activation, gate_arguments
 
 MAX_SLOTS = 2**29
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

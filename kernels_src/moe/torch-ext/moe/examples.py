@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ._runtime import ExampleCall
-from .gates import ClampedGate
+from ._runtime.gates import ClampedGate
 
 
 def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCall]:

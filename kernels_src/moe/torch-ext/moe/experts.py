@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import autograd, native, reference
 from ._runtime import autocast, runs_natively
+from ._runtime.gates import ClampedGate, apply_gate
 from .checks import check_experts
-from .gates import ClampedGate, apply_gate
 from .padding import pad_activation, pad_last, pad_up_features
 
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from .gates import Activation, apply_gate
+from ._runtime.gates import Activation, apply_gate
 
 
 def pad_last(tensor: Tensor, step: int) -> Tensor:

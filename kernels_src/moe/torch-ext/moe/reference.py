@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._runtime import read_values
-from .gates import Activation, apply_gate
+from ._runtime.gates import Activation, apply_gate
 
 
 def transpose_experts(weight: Tensor) -> Tensor:

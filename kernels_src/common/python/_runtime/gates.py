@@ -1,4 +1,4 @@
-"""What happens between the two projections: how it is named, numbered for the kernels and computed in PyTorch."""
+"""What happens between the two projections of an expert or an MLP: its names, its numbers and its formulas."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class ClampedGate(NamedTuple):
 
 Activation = str | ClampedGate | Callable[[Tensor], Tensor]
 
-# In the order of the enum in moe.h, where the two clamped activations follow.
+# In the order of the enum in common/gate.h, where the two clamped activations follow.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "silu": F.silu,
@@ -90,6 +90,10 @@ def apply_gate(pre: Tensor, activation: Activation, gated: bool, interleaved: bo
     if isinstance(activation, str) and not gated:
         return FUNCTIONS[activation](pre)
     gate, up = (pre[:, 0::2], pre[:, 1::2]) if interleaved else pre.chunk(2, dim=1)
+    return gated_product(gate, up, activation)
+
+
+def gated_product(gate: Tensor, up: Tensor, activation: str | ClampedGate) -> Tensor:
     if isinstance(activation, str):
         return FUNCTIONS[activation](gate) * up
     limit, alpha, up_offset, clamp_output = activation
