@@ -17,7 +17,7 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The `rms_norm` of `residual + scale * x`, and that sum. Both are contiguous, and in the wider of the two dtypes."""
+    """The `rms_norm` of `residual + scale * x`, and that sum. Both are contiguous, in the wider of the dtypes."""
 
 
 @forwarded("rowwise")

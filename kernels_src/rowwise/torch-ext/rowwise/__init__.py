@@ -1,4 +1,4 @@
-"""Ops on rows, such as norms, RoPE, routing and losses: native kernels where this build has them, else plain PyTorch."""
+"""Norms, RoPE, gates, routing and losses: native kernels where this build has them, else plain PyTorch."""
 
 from . import reference
 from ._runtime import set_fallback_handler

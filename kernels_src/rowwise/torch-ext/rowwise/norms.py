@@ -68,7 +68,7 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The `rms_norm` of `residual + scale * x`, and that sum. Both are contiguous, and in the wider of the two dtypes."""
+    """The `rms_norm` of `residual + scale * x`, and that sum. Both are contiguous, in the wider of the dtypes."""
     obstacle, _, is_mixed = _check(x, weight, residual, "residual", eps, weight_offset, 1, "silu", False)
     if residual is None or not isinstance(scale, (int, float)):
         kinds = f"{type(residual).__name__} and {type(scale).__name__}"

@@ -146,7 +146,7 @@ def reference(
 
 
 def _table_grads(sides: list[tuple[Any, Any]], table: Tensor, layout: Layout) -> list[Tensor]:
-    """Those of cos and sin, from the heads before they are turned and their results' gradients. Few models learn them."""
+    """Those of cos and sin, from the unturned heads and their results' gradients. Few models learn them."""
     pairing, turned, head_axis = layout
     terms = []
     for x, grad in sides:
