@@ -9,7 +9,6 @@ import argparse
 import os
 import statistics
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,8 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
 import hub_kernels
-from hub_kernels.demo.measure import our_kernels, watch_cores
+from hub_kernels.bench.sides import running
+from hub_kernels.bench.timing import watch_cores
 
 RANK, RATE = 8, 3e-4
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -39,7 +39,7 @@ class Run:
     def loss(self, ids: Tensor, *, train: bool) -> float:
         for weight, value in zip(self.adapters, self.values, strict=True):
             weight.data = value
-        with our_kernels(self.model) if self.ours else nullcontext(), torch.set_grad_enabled(train):
+        with running(self.model, "ours" if self.ours else "stock"), torch.set_grad_enabled(train):
             start, cpu_start = time.perf_counter(), time.process_time()
             loss = self.model(input_ids=ids[None], labels=ids[None], use_cache=False).loss
             if train:

@@ -86,7 +86,7 @@ def test_every_kernel_is_checked_timed_and_drawn(in_process, tmp_path, device):
 
 def test_the_documented_commands(in_process, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (script,) = [script for script in snippets(DOCS / "using.md", "sh") if "hub-kernels bench" in script]
+    (script,) = [script for script in snippets(DOCS / "using.md", "sh") if "hub-kernels bench moe" in script]
     every, two, saved = ({name for name in TINY if name in table} for table in run_commands(script, monkeypatch))
     assert every == saved == set(TINY) and two == {"MoE experts", "MoE decode", "MRA attention"}
     assert ElementTree.parse("speed.svg").getroot().tag == f"{SVG}svg"

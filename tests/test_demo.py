@@ -14,8 +14,8 @@ import typer
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
+from hub_kernels.bench import pretrained, timing
 from hub_kernels.cli.demo import demo
-from hub_kernels.demo import measure as demo_measure
 from hub_kernels.demo import model as demo_model
 from hub_kernels.integrations.moe import forward
 
@@ -55,10 +55,10 @@ def _offline(monkeypatch, tmp_path):
 
 
 def use_hub(monkeypatch, port):
-    monkeypatch.setattr(demo_model, "_HUB_TIMEOUT", HUNG_SECONDS)
+    monkeypatch.setattr(pretrained, "_HUB_TIMEOUT", HUNG_SECONDS)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(
-        demo_model, "hf_hub_url", lambda name, file: f"http://127.0.0.1:{port}/{name}/resolve/main/{file}"
+        pretrained, "hf_hub_url", lambda name, file: f"http://127.0.0.1:{port}/{name}/resolve/main/{file}"
     )
 
 
@@ -112,8 +112,8 @@ def test_text_is_printed_as_text(moe):
 
 @pytest.mark.parametrize("share", [0.01, 0.5])
 def test_a_busy_machine_is_pointed_out(moe, monkeypatch, share):
-    assert 0 <= demo_measure._seconds_without_a_core() < time.monotonic()
-    monkeypatch.setattr(demo_measure, "_seconds_without_a_core", lambda: share * time.perf_counter())
+    assert 0 <= timing._seconds_without_a_core() < time.monotonic()
+    monkeypatch.setattr(timing, "_seconds_without_a_core", lambda: share * time.perf_counter())
     assert ("Other processes held the cores" in run("--model", moe).stdout) == (share == 0.5)
 
 

@@ -3,22 +3,17 @@
 import math
 import os
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 
 import torch
 from torch import Tensor
 
-from .. import __version__
-from ..cli.common import build_in_use
-from ..cli.demo import _device
-from ..demo.measure import watch_cores
 from ..errors import KernelError
 from .cases import CASES, Case, Side, Sides
 from .report import BOTH, FORWARD, Report, Result, Timing
-from .timing import Call, cold_ms, in_turns, wall_ms
+from .setting import build_in_use, default_size, hardware_name, pick_device, versions
+from .timing import Call, cold_ms, in_turns, wall_ms, watch_cores
 
 _OURS = "ours"
-_LARGE_MEMORY = 15 * 2**30  # what a card of 16 GB reports, at least
 # Of a difference's norm over the norm of stock's result. Both sides round, and neither is the truth.
 _TOLERANCES = {torch.bfloat16: 4e-2, torch.float32: 1e-3}
 _GPU_TURN_MS, _GPU_SLOW_MS, _DECODE_CALLS = 20, 15, 30
@@ -27,24 +22,21 @@ _CPU_PASS_MS, _CPU_ROUNDS = 2000, range(3, 26)
 
 def plan(kernels: list[str], device_name: str | None, size: str | None) -> Report:
     """The report before anything has run."""
-    device = _device(device_name)
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    device = pick_device(device_name)
     return Report(
-        hardware=gpu.name if gpu else _cpu_name(),
+        hardware=hardware_name(device),
         device=str(device),
-        size=size or ("large" if gpu and gpu.total_memory >= _LARGE_MEMORY else "small"),
-        versions={"hub-kernels": __version__, "torch": str(torch.__version__)} | _transformers_version(),
+        size=size or default_size(device),
+        versions=versions(),
         results=[Result(case.kernel, case.name) for case in CASES if case.kernel in kernels],
     )
 
 
 def measure(name: str, device_name: str, size: str) -> Result:
     """Raises only if the process can't go on, as after a fault on the GPU."""
-    case, device = next(case for case in CASES if case.name == name), torch.device(device_name)
+    case, device = next(case for case in CASES if case.name == name), pick_device(device_name)
     result = Result(case.kernel, case.name)
     os.environ["HUB_KERNELS_STRICT"] = "1"
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
     try:
         _fill(result, case, device, case.large if size == "large" else case.small)
     except torch.OutOfMemoryError:
@@ -117,16 +109,3 @@ def _times(calls: dict[str, Call], device: torch.device, decode: bool) -> dict[s
     slowest = max(in_turns(calls, 1, partial(once, count=3)).values())
     timer = partial(wall_ms, count=_DECODE_CALLS) if decode else partial(cold_ms, timed_ms=_GPU_TURN_MS)
     return in_turns(calls, 1 if slowest > _GPU_SLOW_MS else 3, timer)
-
-
-def _cpu_name() -> str:
-    name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
-    threads = torch.get_num_threads()
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads} thread{'s' * (threads > 1)}"
-
-
-def _transformers_version() -> dict[str, str]:
-    try:
-        return {"transformers": version("transformers")}
-    except PackageNotFoundError:
-        return {}

@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..errors import KernelError
 from ..formats.documents import FORMAT, Document, check_format, fields_of, read_json
 
 FORWARD, BOTH = "forward", "with backward"
+BUSY = "Other processes held the cores, so the timings are unreliable: run again on an idle machine."
 _LEAST_MS, _MOST_MS = 1e-6, 1e9
 _MOST_RESULTS = 100
 _T = TypeVar("_T")
@@ -61,6 +63,8 @@ def to_document(report: Report) -> Document:
 def read_report(path: Path) -> Report:
     document = read_json(path)
     check_format(document, path)
+    if "models" in document:
+        raise KernelError(f"expected a report of kernels, but {path} is of whole models, which --from can't show")
     with fields_of(path):
         results, versions = _field(document, "results", list), _field(document, "versions", dict)
         if len(results) > _MOST_RESULTS:

@@ -4,11 +4,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 
 Call = Callable[[], object]
 _WARM_UP_SHARE = 0.2
+_MOST_WAITING = 0.1  # the share of the time spent waiting for a core, above which timings mislead
 
 
 @functools.cache
@@ -75,3 +77,24 @@ def copy_bytes_per_ms() -> float:
     """The bytes read and written by a copy of 1 GiB."""
     source, target = torch.empty(2, 2**30, dtype=torch.int8, device="cuda")
     return 2 * source.nbytes / cold_ms(lambda: target.copy_(source))
+
+
+def now(device: torch.device) -> float:
+    """The time in seconds, once the device has done all its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def watch_cores() -> Callable[[], bool]:
+    """A function that tells whether other processes have held the cores since this call."""
+    start, waited = time.perf_counter(), _seconds_without_a_core()
+    return lambda: _seconds_without_a_core() - waited > _MOST_WAITING * (time.perf_counter() - start)
+
+
+def _seconds_without_a_core() -> float:
+    """How long this thread has been ready to run while others ran. Zero where the system doesn't say."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0

@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
+from ..bench.model import Job, Options, Source, measure_models, results
+from ..bench.model.jobs import JOB_NAMES, USUAL_JOBS
 from ..bench.plot import draw
-from ..bench.report import Report, Result, figure, one_line, read_report, to_document
+from ..bench.report import BUSY, Report, Result, figure, one_line, read_report, to_document
 from ..bench.worker import Worker
 from ..build import workspace
-from ..demo.report import BUSY
 from ..errors import KernelError, announce
-from .common import Device, Json, print_json
+from .common import Device, Dtype, Json, print_json
 
 
 class Size(StrEnum):
@@ -23,6 +24,13 @@ class Size(StrEnum):
 
 def bench(
     kernels: Annotated[list[str] | None, typer.Argument(help="By default all that are shipped.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Time a whole model: a Hub id, a folder, or a config.json for random weights.")
+    ] = None,
+    jobs: Annotated[
+        list[str] | None, typer.Option("--job", help=f"With --model: {', '.join(JOB_NAMES)}. May be repeated.")
+    ] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="With --model: by default bfloat16.")] = None,
     device: Device = None,
     size: Annotated[Size | None, typer.Option(help="By default large on a GPU of 16 GB or more, else small.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw a chart.")] = None,
@@ -32,6 +40,13 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time our kernels beside stock code on this machine, and check that the two agree."""
+    if model is not None:
+        if kernels or plot or saved:
+            raise KernelError("--model times a whole model; leave out the names of kernels, --plot and --from")
+        options = Options(device, size and size.value, (dtype or Dtype.bfloat16).value)
+        return _bench_model(Source(model), [Job.parse(job) for job in jobs or USUAL_JOBS], options, as_json)
+    if jobs or dtype:
+        raise KernelError("--job and --dtype are for a whole model; add --model")
     if plot is not None and plot.suffix.lower() != ".svg":
         raise KernelError(f"expected --plot to name an .svg file, got {str(plot)!r}")
     if plot is not None and (plot.is_dir() or not plot.parent.is_dir()):
@@ -52,6 +67,21 @@ def bench(
     if plot is not None:
         plot.write_bytes(draw(report))
     if any(result.error is not None for result in report.results):
+        raise typer.Exit(1)
+
+
+def _bench_model(source: Source, jobs: list[Job], options: Options, as_json: bool) -> None:
+    announce(one_line(f"loading {source.name}"))
+    for model, job in measure_models([(source, jobs)], options):
+        if model.error is not None:
+            raise KernelError("\n".join(map(one_line, model.error.splitlines())))
+        if not as_json:
+            print(*(job or model).lines(), sep="\n", flush=True)
+        if len(model.jobs) < len(jobs):
+            announce(f"[{len(model.jobs) + 1}/{len(jobs)}] timing {jobs[len(model.jobs)].name}")
+    if as_json:
+        print_json(results.to_document([model]))
+    if model.failed:
         raise typer.Exit(1)
 
 

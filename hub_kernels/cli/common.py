@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,9 +12,6 @@ from ..formats.variants import Build
 from ..formats.versions import show
 
 if TYPE_CHECKING:
-    import torch
-
-    from ..loader import LoadedKernel
     from ..loader.request import Request
 
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
@@ -25,6 +23,12 @@ Version = Annotated[str | None, typer.Option(help='A major version such as 1, or
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub repo.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow Hub repos that are not otherwise trusted.")]
 Device = Annotated[str | None, typer.Option(help="As in cpu or cuda:1. By default the GPU, or else the CPU.")]
+
+
+class Dtype(StrEnum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
 
 
 def print_json(report: object) -> None:
@@ -54,14 +58,6 @@ def folder_hint(request: "Request") -> str:
     if request.by_name and Path(request.name).is_dir():
         return f"\n{request.name} was taken as a kernel's name. For the folder, write ./{request.name}"
     return ""
-
-
-def build_in_use(kernel: str, device: "torch.device") -> "LoadedKernel":
-    """A process may have loaded several builds of a kernel. This is the one that the device gets."""
-    from ..loader import get_kernel, loaded
-
-    package = Path(get_kernel(kernel, device=device).__file__ or "")
-    return next(record for record in loaded() if package.is_relative_to(record.path))
 
 
 def build_report(build: Build, folder: Path, origin: str) -> dict[str, object]:

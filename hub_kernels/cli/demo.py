@@ -3,7 +3,7 @@
 import json
 import re
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -12,20 +12,12 @@ from ..demo import moe as demo_moe
 from ..demo import mra as demo_mra
 from ..demo import mra_text as demo_mra_text
 from ..demo.report import plain
-
-if TYPE_CHECKING:
-    import torch
+from .common import Dtype
 
 
 class Kernel(StrEnum):
     moe = "moe"
     mra = "mra"
-
-
-class Dtype(StrEnum):
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-    float32 = "float32"
 
 
 def demo(
@@ -66,7 +58,9 @@ def _run(
         raise ValueError(f"expected --prompt as non-empty UTF-8 text, got {prompt!r}")
     import torch
 
-    device = _device(device_name)
+    from ..bench.setting import pick_device
+
+    device = pick_device(device_name)
     try:
         import transformers
     except ImportError as error:
@@ -90,13 +84,3 @@ def _run(
     return demo_moe.run(
         name, prompt or demo_moe.PROMPT, new_tokens, device, getattr(torch, dtype or Dtype.bfloat16), log
     )
-
-
-def _device(name: str | None) -> "torch.device":
-    import torch
-
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    choices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    if name is not None and name not in choices:
-        raise ValueError(f"expected --device among this machine's {', '.join(choices)}, got {name!r}")
-    return torch.device(name or ("cuda" if gpus else "cpu"))

@@ -1,22 +1,20 @@
 """Measures a language model on its stock experts and on ours."""
 
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..bench.timing import now, watch_cores
 from ..integrations import disable, enable
 
 _WARM_UP_TOKENS = 3
 _PREFILL_RUNS = 3
-_MOST_WAITING = 0.1  # the share of the time spent waiting for a core, above which rates mislead
 
 
 @dataclass(frozen=True)
@@ -49,13 +47,6 @@ def our_kernels(model: Any) -> Iterator[None]:
         disable(model)
 
 
-def now(device: torch.device) -> float:
-    """The time once the device has done all its work."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
 def generate(model: Any, prompt: Tensor, max_new_tokens: int) -> Run:
     # A GPU's attention library may prepare a plan for each new length, which would cost only whoever goes first.
     _timed_generate(model, prompt, max_new_tokens if prompt.is_cuda else min(max_new_tokens, _WARM_UP_TOKENS))
@@ -64,20 +55,6 @@ def generate(model: Any, prompt: Tensor, max_new_tokens: int) -> Run:
     tokens, (prefill, *steps) = _timed_generate(model, prompt, max_new_tokens)
     prefill_rate = prompt.numel() / statistics.median([*prefills, prefill])
     return Run(tokens, prefill_rate, 1 / statistics.median(steps) if steps else None, was_busy())
-
-
-def watch_cores() -> Callable[[], bool]:
-    """A function that tells whether other processes have held the cores since this call."""
-    start, waited = time.perf_counter(), _seconds_without_a_core()
-    return lambda: _seconds_without_a_core() - waited > _MOST_WAITING * (time.perf_counter() - start)
-
-
-def _seconds_without_a_core() -> float:
-    """How long this thread has been ready to run while others ran. Zero where the system doesn't say."""
-    try:
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    except OSError:
-        return 0.0
 
 
 def _timed_generate(model: Any, prompt: Tensor, max_new_tokens: int) -> tuple[list[int], list[float]]:

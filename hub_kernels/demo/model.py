@@ -3,24 +3,20 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.utils import validate_repo_id
 from rich.console import Console
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
+from ..bench.pretrained import HubUnreachable, find
 from ..integrations.experts_name import switchable_configs
 from .report import plain
 
 MRA_TYPES = ("mra", "roberta")
 
 _T = TypeVar("_T")
-_HUB_TIMEOUT = 5  # seconds
 _MAX_TOKENS = 4096  # the comparison holds two sets of logits for every position
 
 # The default model's layers, but 4 of its 24, with a token for each byte.
@@ -37,10 +33,6 @@ _RANDOM_MODEL: dict[str, Any] = {
     "vocab_size": 256,
     "eos_token_id": None,
 }
-
-
-class HubUnreachable(Exception):
-    """The model is not on this machine, and the Hub can't be asked for it."""
 
 
 @dataclass(frozen=True)
@@ -109,31 +101,6 @@ def has_mra_weights(name: str) -> bool:
         return any(word in MRA_TYPES for word in re.split("[^a-z]", name.lower()))
 
 
-def find(name: str, read: Callable[..., _T]) -> _T:
-    """Call `read` like `from_pretrained`: on a folder, else on the cache without a request, else on the Hub."""
-
-    def attempt(source: str, *, local_files_only: bool) -> _T:
-        try:
-            return read(source, local_files_only=local_files_only, trust_remote_code=False)
-        except SafetensorError as error:
-            raise ValueError(f"the weights of {name} are damaged ({error}); save or download them again") from None
-
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise ValueError(f"expected a folder written by save_pretrained, but {name} has no config.json")
-        return attempt(str(folder), local_files_only=True)
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
-        raise ValueError(f"expected --model as a folder or a Hub id such as org/name, got {name!r}") from None
-    try:
-        return attempt(name, local_files_only=True)
-    except OSError:  # not in the cache, or only in part
-        _ask_hub(name)
-    return attempt(name, local_files_only=False)
-
-
 def random_model(device: torch.device, dtype: torch.dtype) -> LanguageModel:
     torch.manual_seed(0)
     with device:
@@ -152,23 +119,3 @@ def _check_experts(name: str, config: Any) -> None:
             f"expected a mixture-of-experts model, but {name} ({config.model_type}) has no layer that uses "
             "transformers' experts interface; leave out --model, or choose a family such as Qwen3-MoE or OLMoE"
         )
-
-
-def _ask_hub(name: str) -> None:
-    """One short request, because a download retries for minutes before it gives up."""
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_HUB_TIMEOUT)
-    except errors.GatedRepoError:
-        raise ValueError(f"{name} is gated; ask for access on its Hub page, then run `hf auth login`") from None
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status >= 500 or status == 429:
-            raise HubUnreachable(f"the Hub answered with status {status}") from error
-        raise ValueError(
-            f"{name} is neither a folder nor a model that you can read on the Hub (status {status}); "
-            "check the spelling, and run `hf auth login` if it is private"
-        ) from None
-    except errors.OfflineModeIsEnabled as error:
-        raise HubUnreachable("HF_HUB_OFFLINE is set") from error
-    except Exception as error:  # the types depend on which HTTP library this huggingface_hub uses
-        raise HubUnreachable(f"the Hub can't be reached ({error})") from error

@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .report import BUSY, facts, plain, setting
+from ..bench.report import BUSY
+from .report import facts, plain, setting
 
 if TYPE_CHECKING:
     import torch

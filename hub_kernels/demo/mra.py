@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..bench.report import BUSY
 from .mra_text import MASK
-from .report import BUSY, facts, plain, setting
+from .report import facts, plain, setting
 
 if TYPE_CHECKING:
     import torch

@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..cli.common import build_in_use
-
 if TYPE_CHECKING:
     import torch
 
-BUSY = "Other processes held the cores, so the timings are unreliable: run again on an idle machine."
 _ORIGINS = {
     "installed": "from an installed wheel",
     "cache": "built or fetched earlier",
@@ -27,12 +24,14 @@ def setting(kernel_name: str, model: str | None, device: "torch.device", dtype: 
     import torch
     import transformers
 
+    from ..bench.setting import build_in_use, hardware_name
+
     kernel = build_in_use(kernel_name, device)
     return {
         "model": model,
         "random_weights": model is None,
         "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        "hardware": hardware_name(device),
         "dtype": str(dtype).removeprefix("torch."),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
@@ -59,10 +58,3 @@ def facts(results: dict[str, Any]) -> Table:
 def plain(text: str) -> str:
     """Text from a user or a model, with the characters that a terminal would obey spelled out."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
-
-
-def _cpu_name() -> str:
-    import torch
-
-    threads = torch.get_num_threads()
-    return f"{torch.backends.cpu.get_cpu_capability()} CPU, {threads} thread{'s' * (threads > 1)}"

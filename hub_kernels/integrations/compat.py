@@ -50,6 +50,14 @@ def cell_under_checkpointing(forward: Any) -> CellType | None:
     return cell
 
 
+def set_checkpointing(model: Any, *, on: bool) -> None:
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if on:
+        getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
+    else:
+        getattr(model, f"{name}_checkpointing_disable")()
+
+
 def mamba2_head_drops_keywords() -> bool:
     """Whether `Mamba2ForCausalLM` keeps the marks of packing from its backbone."""
     return _is_before("5.25.1")
