@@ -31,6 +31,7 @@ TINY = {
     "MoE experts": (24, 64, 32, 4, 2),
     "MoE decode": (1, 64, 32, 4, 2),
     "MRA attention": (1, 128, 2, 1),
+    "Sink attention": (1, 40, 8),
     "Mamba-2 scan": (1, 80, 4, 1),
     "Mamba-3 MIMO scan": (1, 40, 4, 4),
     "Label scores": (16, 64, 304),

@@ -1,7 +1,9 @@
 """What `hub-kernels bench` times: each kernel's ops, their shapes, and the stock code that they stand beside."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +21,7 @@ Side = Callable[[], Tensor]
 Random = Callable[..., Tensor]  # from sizes to normal numbers, on the device and by default in the case's dtype
 
 _MOST_BATCHED_TOKENS = 8  # batched_mm copies an expert for every slot
-_BLOCK, _HEAD_SIZE, _STATES, _ANGLES, _POSITIVES = 32, 64, 128, 32, 32
+_BLOCK, _HEAD_SIZE, _GROUP, _STATES, _ANGLES, _POSITIVES = 32, 64, 8, 128, 32, 32
 
 
 class Sides(NamedTuple):
@@ -41,11 +43,17 @@ class Case(NamedTuple):
     decode: bool = False  # It has no backward pass, and the host's time counts.
 
 
-def _experts(random: Random, tokens: int, hidden: int, inner: int, count: int, top_k: int) -> Sides:
+@contextmanager
+def _needing_transformers() -> Iterator[None]:
     try:
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
+        yield
     except ImportError as error:
         raise KernelError(f"the stock side needs transformers ({error}); run `pip install transformers`") from None
+
+
+def _experts(random: Random, tokens: int, hidden: int, inner: int, count: int, top_k: int) -> Sides:
+    with _needing_transformers():
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
     @use_experts_implementation
     class Experts(nn.Module):
@@ -81,6 +89,22 @@ def _attention(random: Random, batch: int, length: int, heads: int, per_row: int
         {"torch SDPA, which is exact": partial(F.scaled_dot_product_attention, q, k, v)},
         exact=partial(ops.mra_attention, q, k, v, num_blocks=rows * rows),
         exact_when="all blocks are chosen",
+    )
+
+
+def _sink_attention(random: Random, batch: int, length: int, heads: int) -> Sides:
+    """Torch's SDPA has no sinks, so transformers stores every score. Its mask is made beforehand."""
+    with _needing_transformers():
+        from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
+
+    q, k, v = (random(batch, count, length, _HEAD_SIZE) for count in (heads, heads // _GROUP, heads // _GROUP))
+    layer: Any = SimpleNamespace(sinks=random(heads), num_key_value_groups=_GROUP, training=False)
+    mask = q.new_full((length, length), torch.finfo(q.dtype).min).triu(1)
+    return Sides(
+        f"{batch} x {length:,} tokens, {heads} heads",
+        [q, k, v, layer.sinks],
+        lambda: ops.sink_attention(q, k, v, layer.sinks).transpose(1, 2),
+        {"transformers eager": lambda: eager_attention_forward(layer, q, k, v, mask, _HEAD_SIZE**-0.5)[0]},
     )
 
 
@@ -146,6 +170,7 @@ CASES = [
     Case("moe", "MoE experts", _experts, (256, *_GRANITE), (8192, *_QWEN3_30B), torch.bfloat16),
     Case("moe", "MoE decode", _experts, (1, *_GRANITE), (1, *_QWEN3_30B), torch.bfloat16, decode=True),
     Case("mra", "MRA attention", _attention, (1, 4096, 12, 8), (8, 4096, 12, 8)),
+    Case("attention", "Sink attention", _sink_attention, (1, 1024, 16), (1, 4096, 64)),
     Case("ssm", "Mamba-2 scan", _scan, (1, 2048, 24, 1), (4, 2048, 32, 1)),
     Case("ssm", "Mamba-3 MIMO scan", _scan, (1, 512, 24, 4), (4, 2048, 32, 4)),
     Case("gemm", "Label scores", _label_scores, *_LABELS),

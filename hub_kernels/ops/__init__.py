@@ -3,6 +3,7 @@
 Each module here is named after a kernel, and `make ops` writes it from the definitions of the names below.
 """
 
+from .attention import sink_attention
 from .gemm import gemm, linear_bce, linear_bce_step, linear_cross_entropy
 from .moe import ClampedGate, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
@@ -45,6 +46,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "route",
+    "sink_attention",
     "softmax",
     "transpose_experts",
 ]

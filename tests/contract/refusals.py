@@ -86,6 +86,22 @@ ATTENTION = [
     ({"approx_mode": "dense"}, ValueError, "'full' or 'sparse', got 'dense'"),
 ]
 
+SINKS = [
+    (each("k v", lambda x: torch.cat([x, x[:, :1]], 1)), ValueError, "divides the 4 heads, got 3"),
+    ({"window": 0}, ValueError, "window of at least 1, got 0; pass None"),
+    ({"window": 4.0}, TypeError, "window as an int, got float"),
+    ({"scale": torch.ones(())}, TypeError, "scale as a number"),
+    ({"key_mask": torch.ones(2, 21)}, TypeError, r"mask.bool\(\)"),
+    ({"max_seqlen": 20}, ValueError, "max_seqlen of at least 21, got 20"),
+    ({"max_seqlen": 21, "cu_seqlens": None}, ValueError, "pass both or neither"),
+    ({"q": lambda q: q[:, :, 1:]}, ValueError, "as many keys as queries"),
+    (each("q k v", huge(2, 2**30)), ValueError, "split the batch"),
+    *(
+        ({"cu_seqlens": torch.tensor(bounds)}, ValueError, "rise from 0 to the batch's 42 tokens")
+        for bounds in ([4, 42], [0, 5, 4, 42], [0, 21], [0, 43])
+    ),
+]
+
 NORM = [
     ({"x": lambda x: x[0, 0, 0]}, ValueError, "at least one axis"),
     ({"weight": lambda weight: weight.double()}, TypeError, "at most 32 bits"),
@@ -126,6 +142,7 @@ REFUSALS = {
     ("mra_attention", 0): ATTENTION,
     ("reduce_sum", 7): [({"A_num_block": 2**16, "B_num_block": 2**15}, ValueError, "at most 2147483647 pairs")],
     ("scatter", 8): [({"B_num_block": -1}, ValueError, "B_num_block of at least 0")],
+    ("sink_attention", 2): SINKS,
     ("layer_norm", 0): NORM,
     ("mimo_scan", 1): SELECTIVE + PACKED,
     ("mimo_step", 2): SELECTIVE + STEP,
