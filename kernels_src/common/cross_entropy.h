@@ -28,7 +28,7 @@ struct TokenLoss {
 // `chosen` is the label's z, which is NaN for a label outside the classes. Only smoothing reads `mean`, that of all z.
 HK_HOST_DEVICE TokenLoss token_loss(const CrossEntropy& loss, Normalizer normalizer, float chosen, float mean) {
   float below_peak = normalizer.peak - chosen;
-  if (loss.smoothing > 0) below_peak += loss.smoothing * (normalizer.peak - mean - below_peak);
+  if (loss.smoothing > 0) below_peak = (1 - loss.smoothing) * below_peak + loss.smoothing * (normalizer.peak - mean);
   return {below_peak + normalizer.log_sum, normalizer};
 }
 

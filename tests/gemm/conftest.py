@@ -8,7 +8,7 @@ import hub_kernels
 from ..harness import fallbacks, native_device, one_thread, parametrize_devices  # noqa: F401 (two are fixtures)
 
 HALVES = (torch.bfloat16, torch.float16)
-REFERENCES = [f"reference.{name}" for name in ("gemm", "bce_forward", "bce_backward", "bce_step")]
+REFERENCES = [f"reference.{name}" for name in ("gemm", "bce_forward", "bce_backward", "bce_step")] + ["head.reference"]
 
 
 def pytest_generate_tests(metafunc):

@@ -9,6 +9,8 @@ from ..harness import fallbacks, native_device, one_thread, parametrize_devices 
 
 DTYPES = dict.fromkeys(("cpu", "cuda"), (torch.float32, torch.bfloat16, torch.float16))
 REFERENCES = [f"reference.{op}" for op in ("layer_norm", "softmax", "relu", "softmax_backward", "relu_backward")]
+REFERENCES += [f"{module}.reference" for module in ("norms", "rotary", "gates", "routing", "losses")]
+REFERENCES += ["norms.added_reference"]
 
 
 def pytest_generate_tests(metafunc):

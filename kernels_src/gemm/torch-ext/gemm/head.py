@@ -180,10 +180,9 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         operands, (loss, chunk, by_token), grads = ctx.saved_tensors, ctx.options, ctx.grads
         token_scale = None
-        if not ctx.is_early:
-            factor, token_scale = split_scale(factor)
-        elif by_token:
-            factor = factor.where(operands[3] != loss[0], 0)[:, None]
+        if by_token:
+            factor = factor.where(operands[3] != loss[0], 0)
+            factor, token_scale = (factor[:, None], None) if ctx.is_early else split_scale(factor)
         if grads is None:
             _, grads = _run(operands, token_scale, loss, chunk, ctx.wanted)
         if not is_dynamo_compiling():
