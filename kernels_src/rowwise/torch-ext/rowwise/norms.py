@@ -96,9 +96,12 @@ def check_numbers(eps: float, weight_offset: float) -> None:
 def obstacle_among(first: Tensor, *others: Tensor | None) -> Obstacle:
     """For operands that each may have any of the kernels' dtypes."""
     given = [tensor for tensor in (first, *others) if tensor is not None]
-    obstacles = [obstacle for tensor in given if (obstacle := obstacle_to(KERNEL_FLOATS, tensor))]
-    if obstacles or any(tensor.numel() == 0 for tensor in given):
-        return obstacles[0] if obstacles else NO_WORK
+    for tensor in given:
+        obstacle = obstacle_to(KERNEL_FLOATS, tensor)
+        if obstacle is not None:
+            return obstacle
+    if any(tensor.numel() == 0 for tensor in given):
+        return NO_WORK
     return None if first.shape[-1] <= MAX_WIDTH else "the kernels take rows of at most 2^30 elements"
 
 
