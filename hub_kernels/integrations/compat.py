@@ -58,6 +58,6 @@ def set_checkpointing(model: Any, *, on: bool) -> None:
         getattr(model, f"{name}_checkpointing_disable")()
 
 
-def mamba2_head_drops_keywords() -> bool:
-    """Whether `Mamba2ForCausalLM` keeps the marks of packing from its backbone."""
-    return _is_before("5.25.1")
+def types_whose_head_drops_keywords() -> tuple[str, ...]:
+    """The model types whose `*ForCausalLM` keeps the marks of packing from its decoder."""
+    return ("mamba", "falcon_mamba", "rwkv", *(("mamba2",) if _is_before("5.25.1") else ()))

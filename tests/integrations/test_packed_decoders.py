@@ -11,11 +11,11 @@ import transformers
 from transformers.masking_utils import flash_attention_mask
 
 import hub_kernels
-from hub_kernels.integrations.packing import adapter
+from hub_kernels.integrations.packing import adapter, keywords
 
 from ..harness import HUNG_SECONDS
 from .compare import error
-from .families import VOCABULARY, tiny_config, tokens
+from .families import VOCABULARY, tiny_config, tiny_model, tokens
 from .mamba2_models import CONFIGS, cache_keyword, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable switched no layer")
@@ -34,16 +34,23 @@ DENSE = {
     "llama4_text": {"attention_chunk_size": 5, "moe_layers": [], "no_rope_layers": [1, 0]},
     "gpt2": {"n_embd": 32, "n_head": 2, "n_layer": 1, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
 }
+# Recurrent layers that stay on stock code. The heads of the last two don't pass keywords on.
+WITHOUT_MARKS = {
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "mamba": {},
+    "rwkv": {"use_cache": False},  # Its cache is updated in place, which spoils stock's gradients.
+}
 
 
 def decoder(name, attention="sdpa"):
-    if name in DENSE:
+    if name in DENSE | WITHOUT_MARKS:
         torch.manual_seed(0)
-        config = tiny_config(transformers.CONFIG_MAPPING[name], **DENSE[name])
+        config = tiny_config(transformers.CONFIG_MAPPING[name], **(DENSE | WITHOUT_MARKS)[name])
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     else:
         model = stock(name)
-    model.config._attn_implementation = "eager" if name == "mamba2" else attention
+    model.config._attn_implementation = "eager" if name in ("mamba", "mamba2", "rwkv") else attention
     return model
 
 
@@ -122,7 +129,7 @@ def test_the_first_sequence_goes_on_from_a_cache(name, static):
     assert error(model(**collated("seq_idx"), **{cache_keyword(model): cache}).logits, expected) < 2e-5
 
 
-@pytest.mark.parametrize("name", ["bamba", "llama"])
+@pytest.mark.parametrize("name", ["bamba", "llama", "jamba"])
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"cache_implementation": "static"}], ids=str)
 def test_generation_is_not_taken_for_packing(name, options):
     model, mask = decoder(name), torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 0, 0, 1, 1], [1, 1, 1, 1, 0, 0]])
@@ -162,6 +169,72 @@ def test_other_models_and_threads_are_left_alone():
     assert torch.equal(ours(ids).logits, expected)
     hub_kernels.disable(ours)
     assert torch.equal(ours(**collated()).logits, leaking)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
+@torch.no_grad()
+def test_attention_with_an_index(family):
+    model, batch, ((ids, mask), positions, pieces) = tiny_model(family).eval(), collated(), padded()
+    ours = copy.deepcopy(model)
+    hub_kernels.enable(ours, kernels="ssm")
+    expected = [torch.cat([model(one)[0] for one in all_of], 1) for all_of in (sequences(), pieces)]
+    assert error(ours(batch["input_ids"], position_ids=batch["position_ids"])[0], expected[0]) < 2e-5
+    assert error(ours(ids, mask, positions)[0][mask], expected[1][0]) < 2e-5
+
+
+@pytest.mark.parametrize("name", WITHOUT_MARKS)
+def test_layers_that_take_no_marks(name):
+    model, ((ids, mask), positions, pieces) = decoder(name), padded()
+    ours, expected = enabled(model), alone(model, sequences())
+    for marks in MARKS:
+        logits = ours(**collated(marks)).logits
+        assert error(logits, expected) < 2e-5, marks
+    assert error(gradients(ours, logits.square().sum()), gradients(model, expected.square().sum())) < 5e-5
+    logits = ours(ids, attention_mask=mask, position_ids=positions).logits
+    assert error(logits[mask], alone(model, pieces)[0]) < 2e-5
+
+
+@torch.no_grad()
+def test_every_output_of_rows_is_packed_again():
+    model, options = decoder("qwen3_next"), {"output_hidden_states": True, "output_router_logits": True}
+    out, expected = enabled(model)(**collated(), **options), [model(ids, **options) for ids in sequences()]
+    for name, axis in (("hidden_states", 1), ("router_logits", 0)):
+        for got, *parts in zip(out[name], *(one[name] for one in expected), strict=True):
+            assert got.shape == torch.cat(parts, axis).shape and error(got, torch.cat(parts, axis)) < 2e-5, name
+    assert cache_keyword(model) not in out
+
+
+@torch.no_grad()
+def test_what_rows_refuse():
+    model, length = enabled(decoder("qwen3_next", "eager")), sum(LENGTHS)
+    for words, options in {
+        "a cache": {cache_keyword(model): transformers.DynamicCache(config=model.config)},
+        "an attention_mask": {"attention_mask": torch.zeros(1, 1, length, length)},
+        "output_attentions": {"output_attentions": True},
+    }.items():
+        with pytest.raises(ValueError, match=f"got {words}"):
+            model(**collated(), **options)
+
+
+def test_stock_layers_stay_packed_only_with_their_packages_and_every_keyword(monkeypatch):
+    scans, on_gpu = adapter.plan_of(enabled(decoder("qwen3_next")).model).run.args[0].scans, mock.MagicMock()
+    on_gpu.__len__.return_value = 1
+    monkeypatch.setattr(keywords.import_utils, "is_causal_conv1d_available", lambda: True)
+    monkeypatch.setitem(keywords.SCANS, *scans, lambda: True)
+    assert [marks for marks in MARKS if keywords.suit_packages(scans, collated(marks), on_gpu)] == ["all"]
+    assert not keywords.suit_packages(scans, collated("all"), tokens(1))
+    monkeypatch.setitem(keywords.SCANS, *scans, lambda: False)
+    assert not keywords.suit_packages(scans, collated("all"), on_gpu)
+
+
+@torch.no_grad()
+def test_a_graph_of_rows_serves_plain_batches_and_refuses_packed_ones():
+    model, batch = decoder("mamba"), {"input_ids": tokens(1, 3), "use_cache": False}
+    torch.compiler.reset()
+    compiled = torch.compile(enabled(model), fullgraph=True, backend="eager")
+    assert error(compiled(**batch, position_ids=torch.tensor([[0, 1, 2]])).logits, model(**batch).logits) < 2e-5
+    with pytest.raises(RuntimeError, match="one sequence a row in a graph"):
+        compiled(**batch, position_ids=torch.tensor([[0, 1, 0]]))
 
 
 def like_flash(module, q, k, v, mask, scaling=None, cu_seq_lens_q=None, max_length_q=None, **_):

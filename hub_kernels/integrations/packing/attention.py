@@ -18,8 +18,6 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, 
 from ...packing import Packing
 from ..plans import Forward
 
-_FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-
 # No argument leads from a model to these functions. So each thread that is inside a model with packed sequences has the
 # config and the packing here. Dynamo can trace neither a thread's id nor a context variable, and has the key None.
 _running: dict[int | None, tuple[Any, Packing]] = {}
@@ -50,26 +48,12 @@ def call_with_masks(packing: Packing, stock: Forward, model: Any, keywords: dict
         _running.pop(key, None)
 
 
-def has_flash_keywords(keywords: dict[str, Any]) -> bool:
-    return all(keywords.get(name) is not None for name in _FLASH_KEYWORDS)
-
-
-def flash_keywords(packing: Packing, cache: Any) -> dict[str, Any]:
-    if cache is not None and (cache.is_compileable or cache.get_seq_length() > 0):
-        raise ValueError(
-            "expected packed sequences under flash attention to start with an empty dynamic cache or none, got a "
-            'static or used one; use attn_implementation="sdpa"'
-        )
-    bounds, longest = packing.flattened()
-    return dict(zip(_FLASH_KEYWORDS, (bounds, bounds, longest, longest), strict=True))
-
-
 @torch.compiler.disable
 def _of_this_thread() -> tuple[Any, Packing] | None:
     return _running.get(get_ident())
 
 
-def _narrowing(make: Callable[..., Any]) -> Callable[..., Any]:
+def _narrowing(make: Any) -> Callable[..., Any]:
     @wraps(make)
     def make_mask(*args: Any, **kwargs: Any) -> Any:
         if _running and (entry := _running[None] if None in _running else _of_this_thread()):

@@ -7,11 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ...packing import MARKS
-from ..compat import mamba2_head_drops_keywords
-from ..plans import Forward, Plan, plan_of
+from ..plans import Forward, Plan
 from .forward import KNOWN_ATTRIBUTES, mixer_forward
-from .packing import WithPacking
 
 MIXERS = {
     "bamba": "BambaMixer",
@@ -33,8 +30,6 @@ def _plan_for(kind: Any) -> Plan | None:
     for base in kind.__mro__:
         if not base.__module__.startswith("transformers.models."):
             continue
-        if base.__name__ == "Mamba2ForCausalLM" and mamba2_head_drops_keywords():
-            return Plan("ssm", _pass_packing, owner=base)
         if base.__name__ in MIXERS.values():
             if unknown := set(re.findall(r"\bself\.(\w+)", inspect.getsource(base.forward))) - KNOWN_ATTRIBUTES:
                 return Plan("ssm", reason=f"it uses {', '.join(sorted(unknown))}")
@@ -44,9 +39,3 @@ def _plan_for(kind: Any) -> Plan | None:
 
 def _mix(mixer: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     return mixer_forward(mixer, *args, **kwargs)
-
-
-def _pass_packing(model: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
-    if any(name in kwargs for name in MARKS) and all(plan_of(layer.mixer) for layer in model.backbone.layers):
-        model = WithPacking(model, kwargs)
-    return stock(model, *args, **kwargs)
