@@ -14,7 +14,7 @@ _BLOCK = 32
 class _Batch(NamedTuple):
     """Some of the packed sequences, padded to one length."""
 
-    index: Tensor  # [sequences, length]: where each token lies in the flattened input
+    sources: Tensor  # [sequences, length]: where each token lies in the flattened input
     tokens: Tensor  # the mask
     kept: Tensor  # where the tokens lie in the flattened batch
 
