@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import re
 import socket
 import threading
 import time
@@ -14,8 +15,10 @@ import typer
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from hub_kernels.bench import pretrained, timing
+import hub_kernels
+from hub_kernels.bench import pretrained, sides, timing
 from hub_kernels.cli.demo import demo
+from hub_kernels.demo import generation
 from hub_kernels.demo import model as demo_model
 from hub_kernels.integrations.moe import forward
 
@@ -83,8 +86,9 @@ def hub(monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_json_report(moe, device):
-    result = run("--model", moe, "--prompt", "the sky is", "--device", device, "--json")
+    result = run("--model", moe, "--prompt", "the sky is", "--device", device, "--json", "moe")
     report = json.loads(result.stdout)
+    assert {"layer": "MixtralExperts", "count": 1, "kernel": "moe", "reason": ""} in report["layers"]
     assert (report["model"], report["random_weights"], report["prompt_tokens"]) == (str(moe), False, 3)
     assert report["kernel"]["origin"] in ("installed", "cache", "download", "jit")
     assert report["kernel"]["fallbacks"] == []
@@ -95,6 +99,39 @@ def test_json_report(moe, device):
         assert min(side["prefill_rate"], side["decode_rate"]) > 0
     assert report["agreement"]["positions"] == 7
     assert 0 < report["agreement"]["mean_logit_difference"] < 0.05 * report["agreement"]["logit_std"]
+
+
+def test_a_hybrid_shows_each_of_its_kernels(tmp_path):
+    mamba = {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    sizes = SIZES | mamba | {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
+    shown = run("--model", save(transformers.GraniteMoeHybridConfig(**sizes), tmp_path)).stdout
+    assert {"moe", "ssm"} <= set(re.findall(r"Kernel +(\w+)", shown))
+    assert "1 x GraniteMoeHybridMambaLayer" in shown and "plain PyTorch" not in shown
+
+
+def test_a_model_that_nothing_switches_runs_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(sides, "enable", lambda model: None)
+    shown = run("--model", save(transformers.LlamaConfig(**SIZES), tmp_path)).stdout
+    assert "switches no layer" in shown and "Logits differ by 0 on average" in shown
+
+
+def test_one_busy_moment_changes_no_rate(moe, monkeypatch):
+    ticks, generate, order = [0], generation.Generate._generate, []
+
+    def counted(self, new_tokens):
+        order.append(any(row.kernel for row in hub_kernels.report(self.model)))
+        return generate(self, new_tokens)
+
+    def now(_):
+        ticks[0] += 100 if len(order) in (5, 6) else 1 if order[-1] else 2
+        return ticks[0]
+
+    monkeypatch.setattr(generation.Generate, "_generate", counted)
+    monkeypatch.setattr(generation, "now", now)
+    report = json.loads(run("--model", moe, "--prompt", "the sky", "--device", "cpu", "--json").stdout)
+    assert order == [False, True] * 4
+    rates = [report[side][rate] for side in ("stock", "ours") for rate in ("prefill_rate", "decode_rate")]
+    assert rates == [1, 0.5, 2, 1]
 
 
 def test_a_wrong_kernel_shows_in_the_agreement(moe, monkeypatch):
@@ -165,9 +202,16 @@ def test_a_wrong_or_gated_id_is_an_error(hub, status, code, message):
     assert_error(run("--model", "org/name"), message)
 
 
-def test_a_model_without_experts_is_refused_before_its_weights_are_read(tmp_path):
-    transformers.LlamaConfig(**SIZES).save_pretrained(tmp_path)
-    assert_error(run("--model", tmp_path), "expected a mixture-of-experts model")
+@pytest.mark.parametrize(
+    ("config", "kernel", "message"),
+    [
+        (transformers.LlamaConfig(**SIZES), ["moe"], "expected a mixture-of-experts model"),
+        (transformers.ViTConfig(), [], "expected a model that generates text"),
+    ],
+)
+def test_a_model_of_another_kind_is_refused_before_its_weights_are_read(tmp_path, config, kernel, message):
+    config.save_pretrained(tmp_path)
+    assert_error(run(*kernel, "--model", tmp_path), message)
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])

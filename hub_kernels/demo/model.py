@@ -10,7 +10,7 @@ from rich.console import Console
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
-from ..bench.pretrained import HubUnreachable, find
+from ..bench.pretrained import HubUnreachable, check_generates, find, load_causal_model
 from ..integrations.experts_name import switchable_configs
 from .report import plain
 
@@ -67,13 +67,18 @@ class LanguageModel:
 
 def load(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
     def read(source: str, **options: Any) -> LanguageModel:
-        _check_experts(source, AutoConfig.from_pretrained(source, **options))
-        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **options)
-        if not switchable_configs(model.modules()):
-            raise ValueError(f"expected a model with floating-point experts, but those of {name} are quantised")
+        model = load_causal_model(source, dtype, **options)
         return LanguageModel(model.to(device), AutoTokenizer.from_pretrained(source, **options))
 
     return find(name, read)
+
+
+def load_moe(name: str, device: torch.device, dtype: torch.dtype) -> LanguageModel:
+    _check_experts(name, find(name, AutoConfig.from_pretrained))
+    found = load(name, device, dtype)
+    if not switchable_configs(found.model.modules()):
+        raise ValueError(f"expected a model with floating-point experts, but those of {name} are quantised")
+    return found
 
 
 def load_or_make(
@@ -110,12 +115,11 @@ def random_model(device: torch.device, dtype: torch.dtype) -> LanguageModel:
 
 def _check_experts(name: str, config: Any) -> None:
     """Build the model without weights, so that a useless one is refused before they are downloaded."""
-    if type(config) not in AutoModelForCausalLM._model_mapping:
-        raise ValueError(f"expected a model that generates text, but {name} is a {config.model_type}; choose another")
+    check_generates(name, config)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     if not switchable_configs(skeleton.modules()):
         raise ValueError(
             f"expected a mixture-of-experts model, but {name} ({config.model_type}) has no layer that uses "
-            "transformers' experts interface; leave out --model, or choose a family such as Qwen3-MoE or OLMoE"
+            "transformers' experts interface; leave out `moe`, or choose a family such as Qwen3-MoE or OLMoE"
         )

@@ -13,7 +13,7 @@ from ..integrations.mra.roberta import mra_arguments, roberta_arguments
 from . import model as demo_model
 from .mra_text import MASK, PASSAGE
 
-_BLOCK = 32
+BLOCK = 32
 _MAX_TOKENS = 4096
 _MASKED_SHARE = 0.15
 _FIRST_BYTE = 4  # with random weights, bytes follow the tokens for start, padding, end and mask
@@ -44,7 +44,7 @@ class Twins:
 
     def cloze(self, prompt: str) -> Cloze:
         """The passage, cut or repeated so that with the prompt it fills the model's whole blocks."""
-        length = min(self.mra.config.max_position_embeddings, _MAX_TOKENS) // _BLOCK * _BLOCK
+        length = min(self.mra.config.max_position_embeddings, _MAX_TOKENS) // BLOCK * BLOCK
         start, end, mask = self._special_tokens()
         before, after = prompt.split(MASK)
         # The mask stands for a word together with the space before it.

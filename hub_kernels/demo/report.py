@@ -1,14 +1,15 @@
-"""What every demo reports: the model, the machine, and where the kernel came from."""
+"""Prints the demo's results: the model, the machine, where the kernels came from, and the task's table."""
 
 import re
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    import torch
+from ..bench.report import BUSY
+from .task import Task
 
 _ORIGINS = {
     "installed": "from an installed wheel",
@@ -19,40 +20,30 @@ _ORIGINS = {
 }
 
 
-def setting(kernel_name: str, model: str | None, device: "torch.device", dtype: "torch.dtype") -> dict[str, Any]:
-    """The first entries of a demo's results. A model without a name has random weights."""
-    import torch
-    import transformers
-
-    from ..bench.setting import build_in_use, hardware_name
-
-    kernel = build_in_use(kernel_name, device)
-    return {
-        "model": model,
-        "random_weights": model is None,
-        "device": str(device),
-        "hardware": hardware_name(device),
-        "dtype": str(dtype).removeprefix("torch."),
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "kernel": asdict(kernel) | {"path": str(kernel.path)},
-    }
-
-
-def facts(results: dict[str, Any]) -> Table:
-    kernel = results["kernel"]
-    origin = f"{kernel['origin']} ({_ORIGINS[kernel['origin']]})"
-    origin += "".join(f"\nbut {op} ran in plain PyTorch: {reason}" for op, reason in kernel["fallbacks"])
+def show(task: Task, results: dict[str, Any], console: Console) -> None:
     grid = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
-    for label, value in (
-        ("Model", results["model"] or "random weights, so the output is token ids, not text"),
-        ("Device", f"{results['hardware']}, {results['dtype']}"),
-        ("Kernel", f"{kernel['name']} {kernel['version']}, {kernel['variant']}"),
-        ("Origin", origin),
-        ("Prompt", results["prompt"]),
-    ):
+    for label, value in _facts(results):
         grid.add_row(label, Text(plain(value)))
-    return grid
+    table, notes = task.present(results)
+    console.print("", grid, "", table, "", *[BUSY] * results["machine_busy"], *notes, sep="\n")
+
+
+def _facts(results: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Model", results["model"] or "random weights, so the output is token ids, not text"
+    yield "Device", f"{results['hardware']}, {results['dtype']}"
+    if results["kernel"] is None:
+        yield "Kernel", "none: `enable()` switches no layer of this model"
+    for kernel in filter(None, [results["kernel"], *results["other_kernels"]]):
+        layers = [row for row in results["layers"] if row["kernel"] == kernel["name"]]
+        fallbacks = (f"\nbut {op} ran in plain PyTorch: {reason}" for op, reason in kernel["fallbacks"])
+        yield "Kernel", f"{kernel['name']} {kernel['version']}, {kernel['variant']}"
+        yield "Origin", f"{kernel['origin']} ({_ORIGINS[kernel['origin']]}){''.join(fallbacks)}"
+        yield "Layers", ", ".join(map(_layer, layers)) or "none"
+    yield "Prompt", results["prompt"]
+
+
+def _layer(row: dict[str, Any]) -> str:
+    return f"{row['count']} x {row['layer']}" + f" (stock code in {row['reason']})" * bool(row["reason"])
 
 
 def plain(text: str) -> str:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hub_kernels
+from hub_kernels.demo import MODELS
 from hub_kernels.demo import model as demo_model
-from hub_kernels.demo import mra as demo_mra
 from hub_kernels.demo import mra_model as demo_mra_model
 from hub_kernels.demo import mra_text as demo_mra_text
 
@@ -23,9 +23,9 @@ def _no_grad():
 @pytest.fixture(scope="module")
 def twins():
     try:
-        return demo_mra_model.load(demo_mra.MODEL, torch.device("cpu"), torch.float32)
+        return demo_mra_model.load(MODELS["mra"], torch.device("cpu"), torch.float32)
     except (demo_model.HubUnreachable, OSError) as reason:
-        pytest.skip(f"needs {demo_mra.MODEL}, but {reason}")
+        pytest.skip(f"needs {MODELS['mra']}, but {reason}")
     except ValueError as reason:
         if "on the Hub" not in str(reason):
             raise

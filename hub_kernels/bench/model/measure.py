@@ -154,8 +154,11 @@ def _profile(result: JobResult, work: Work, job: Job, top: int) -> None:
 
 
 def _not_native(model: Any) -> list[str]:
-    rows = [row for row in report(model) if row.reason not in ("", NO_KERNEL)]
-    notes = [f"{row.count} x {row.layer} ran stock code: {row.reason}" for row in rows]
+    rows = report(model)
+    passed_over = (row for row in rows if row.reason not in ("", NO_KERNEL))
+    notes = [f"{row.count} x {row.layer} ran stock code: {row.reason}" for row in passed_over]
+    if not any(row.kernel for row in rows):
+        notes.append("`enable()` switched no layer of this model")
     for kernel in loaded():
         if kernel.origin == "reference":
             notes.append(f"{kernel.name} ran in plain PyTorch; `hub-kernels doctor` says why")
