@@ -110,6 +110,14 @@ def test_a_wrong_kernel_fails_its_job(in_process, monkeypatch, job, fault, messa
     assert message in result.errors[0]
 
 
+@pytest.mark.parametrize(("noisy_draw", "fails"), [(3, False), (7, True)])
+def test_noise_that_comes_only_now_and_then_counts(in_process, monkeypatch, noisy_draw, fails):
+    values = iter([1.2, 1.0, *(1.1 if draw == noisy_draw else 1.0 for draw in range(1, 8))])  # ours, stock, the draws
+    monkeypatch.setattr(work.Prefill, "results", lambda _: {"logits": [torch.tensor([next(values)])]})
+    (job,) = measured("prefill")
+    assert bool(job.errors) == fails and job.agreement.difference == pytest.approx(0.2)
+
+
 def test_a_side_that_raises_costs_only_its_figures(in_process, monkeypatch):
     def run(self, job):
         if not is_ours(self.model):

@@ -17,8 +17,8 @@ _TIMES_THE_NOISE = 4
 _ALWAYS_ALLOWED = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 1e-2}
 
 
-def rounded_otherwise(model: Any) -> AbstractContextManager[Any]:
-    generator = torch.Generator(model.device).manual_seed(0)
+def rounded_otherwise(model: Any, seed: int) -> AbstractContextManager[Any]:
+    generator = torch.Generator(model.device).manual_seed(seed)
 
     def nudge(_module: object, _inputs: object, out: Tensor) -> Tensor:
         noise = torch.randn(out.shape, generator=generator, device=out.device)
@@ -27,7 +27,9 @@ def rounded_otherwise(model: Any) -> AbstractContextManager[Any]:
     return model.get_input_embeddings().register_forward_hook(nudge)
 
 
-def worst_agreement(stock: Results, nudged: Results, ours: Results, dtype: torch.dtype) -> tuple[Agreement, str | None]:
+def worst_agreement(
+    stock: Results, nudged: list[Results], ours: Results, dtype: torch.dtype
+) -> tuple[Agreement, str | None]:
     """The result that comes nearest to what is allowed, and an error if it is past that."""
 
     def allowed(match: Agreement) -> float:
@@ -35,10 +37,11 @@ def worst_agreement(stock: Results, nudged: Results, ours: Results, dtype: torch
 
     matches = []
     for name, rows in stock.items():
-        for side, results in (("stock's", stock), ("stock's", nudged), ("our", ours)):
+        for side, results in (*(("stock's", one) for one in (stock, *nudged)), ("our", ours)):
             if not all(row.isfinite().all() for row in results[name]):
                 raise FloatingPointError(f"expected finite numbers in {side} {name}, got a NaN or an infinity")
-        matches.append(Agreement(name, _difference(ours[name], rows), _difference(nudged[name], rows)))
+        noise = max(_difference(one[name], rows) for one in nudged)
+        matches.append(Agreement(name, _difference(ours[name], rows), noise))
     worst = max(matches, key=lambda match: match.difference / allowed(match))
     if worst.difference <= allowed(worst):
         return worst, None

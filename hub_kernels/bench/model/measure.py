@@ -29,6 +29,7 @@ from .work import Work, prepared
 
 _PROFILED_TOKENS = 16  # The profiler takes minutes over the launches of a whole generation.
 _SHOWN_FRAMES = 5
+_MOST_DRAWS = 6
 _models: dict[str, Any] = {}
 
 
@@ -134,13 +135,17 @@ def _time_in_turns(result: JobResult, work: Work, jobs: dict[str, Job], rounds: 
 
 
 def _compare(result: JobResult, work: Work) -> None:
-    with running(work.model, STOCK):
-        stock = work.results()
-        with rounded_otherwise(work.model):
-            nudged = work.results()
+    """Among few tokens, rounding sends one to another expert only now and then. So one draw may understate it."""
     with running(work.model, OURS):
         ours = work.results()
-    result.agreement, error = worst_agreement(stock, nudged, ours, work.model.dtype)
+    with running(work.model, STOCK):
+        stock, nudged = work.results(), []
+        for seed in range(_MOST_DRAWS):
+            with rounded_otherwise(work.model, seed):
+                nudged.append(work.results())
+            result.agreement, error = worst_agreement(stock, nudged, ours, work.model.dtype)
+            if error is None:
+                break
     result.errors += [error] if error else []
 
 
