@@ -14,8 +14,6 @@ from .reporting import NO_KERNEL, Report, report_on
 
 __all__ = ["disable", "enable", "report", "transformers_error"]
 
-_WITHOUT_ADAPTER = ("gemm",)
-
 
 def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | None = None) -> None:
     """Make transformers models use our kernels. No kernel is loaded or built before a model's first forward pass.
@@ -81,15 +79,8 @@ def _adapters(kernels: str | Iterable[str] | None, model: nn.Module | None) -> l
     adapters = []
     for name in [kernels] if isinstance(kernels, str) else kernels:
         if name not in known:
-            problem = "has no transformers adapter in this release" if name in _WITHOUT_ADAPTER else "is unknown"
-            raise ValueError(f"expected kernels among {known}, got {name!r}, which {problem}; leave it out")
-        named = [one for one in ADAPTERS if one.kernel == name and (model is not None or not one.on_request)]
-        if not named:
-            raise ValueError(
-                f"expected a model with the kernel {name!r}, which is for one model at a time, got None; "
-                f"call enable(model, kernels=[{name!r}])"
-            )
-        adapters += named
+            raise ValueError(f"expected kernels among {known}, got {name!r}, which is unknown; leave it out")
+        adapters += [one for one in ADAPTERS if one.kernel == name and (model is not None or not one.on_request)]
     mends = [adapter for adapter in ADAPTERS if not adapter.kernel]
     return adapters + mends if any(not adapter.on_request for adapter in adapters) else adapters
 

@@ -27,5 +27,12 @@ ADAPTERS = (
     Adapter("moe", ".moe.forward"),
     Adapter("mra", ".mra.adapter"),
     Adapter("ssm", ".ssm.adapter"),
+    Adapter("gemm", ".loss.head"),
+    Adapter("rowwise", ".loss.logits"),
+    Adapter("rowwise", ".layers.norm"),
+    Adapter("rowwise", ".layers.attention"),
+    Adapter("rowwise", ".layers.mlp"),
+    Adapter("rowwise", ".layers.router"),
+    Adapter("rowwise", ".layers.residual"),
     Adapter("rowwise", ".layer_norm", on_request=True),
 )

@@ -119,13 +119,16 @@ void gated_activation_backward(Context& context, const GatedActivation& gated, S
 constexpr int64_t kMostExperts = 2048, kMostChoices = 32, kMostExpertGroups = 32;
 constexpr float kRoutingEps = 1e-20f;
 
-// A token's scores are the softmax or the sigmoid of its logits. Its weights are scale * the chosen scores, over their
-// sum + kRoutingEps if they are normalised.
+// How a token's logits turn into its scores.
+enum class Score { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+// A token's weights are scale * the chosen scores, over their sum + kRoutingEps if they are normalised.
 struct Router {
   Rows rows;  // [tokens, experts]
   const void* logits;
   int64_t top_k;
-  bool sigmoid, normalize;
+  Score score;
+  bool normalize;
   float scale;
 };
 

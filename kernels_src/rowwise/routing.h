@@ -9,11 +9,13 @@ namespace hk::rowwise {
 
 // Turns a token's logits into its scores.
 struct Scorer {
-  bool sigmoid;
+  Score score;
   float peak, share;  // of a softmax: the largest logit, and 1 / sum(exp(logit - peak))
 
   HK_HOST_DEVICE float operator()(float logit) const {
-    return sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - peak) * share;
+    if (score == Score::kSoftmax) return expf(logit - peak) * share;
+    if (score == Score::kSigmoid) return 1 / (1 + expf(-logit));
+    return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
   }
 };
 
@@ -56,13 +58,15 @@ struct LogitGrads {
       : router(router),
         factor(router.normalize ? router.scale / (sum + kRoutingEps) : router.scale),
         mean(router.normalize ? dot / (sum + kRoutingEps) : 0),
-        pull(router.normalize || router.sigmoid ? 0 : factor * dot) {}
+        pull(router.normalize || router.score != Score::kSoftmax ? 0 : factor * dot) {}
 
   HK_HOST_DEVICE float of_other(float score) const { return -score * pull; }
 
   HK_HOST_DEVICE float of_chosen(float score, float grad_weight) const {
     const float grad_score = factor * (grad_weight - mean);
-    return score * (router.sigmoid ? grad_score * (1 - score) : grad_score - pull);
+    if (router.score == Score::kSoftmax) return score * (grad_score - pull);
+    if (router.score == Score::kSigmoid) return score * grad_score * (1 - score);
+    return score == 0 ? 0 : grad_score * -expm1f(-score * score) / (2 * score);
   }
 };
 

@@ -69,7 +69,9 @@ def choose(ranks, top_k, groups=1, top_groups=1, group_top=2):
 
 
 def route(logits, top_k, score="softmax", normalize=True, scale=1.0, bias=None, dtype=None, **grouping):
-    scores = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
+    scores = {"softmax": logits.softmax(-1), "sigmoid": logits.sigmoid(), "sqrt_softplus": F.softplus(logits).sqrt()}[
+        score
+    ]
     ranks = (scores if bias is None else scores + bias).tolist()
     ids = torch.tensor([choose(row, top_k, **grouping) for row in ranks], device=logits.device)
     weights = scores.take_along_dim(ids, -1)

@@ -11,7 +11,7 @@ from hub_kernels import ops
 from .decoder_cases import check, route_case
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-SCORES = ("softmax", "sigmoid")
+SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
 # Tokens, experts and choices. On a GPU a lane looks after every 32nd expert, and a block takes four tokens.
 SIZES = [

@@ -8,11 +8,11 @@ namespace {
 Scorer load_token(const Router& router, int64_t token, float* logits) {
   const int64_t experts = router.rows.width;
   cpu::load_row(logits, cpu::element(router.logits, router.rows.dtype, token * experts), router.rows.dtype, experts);
-  if (router.sigmoid) return {true, 0, 0};
+  if (router.score != Score::kSoftmax) return {router.score, 0, 0};
   const float peak = *std::max_element(logits, logits + experts);
   float sum = 0;
   for (int64_t expert = 0; expert < experts; ++expert) sum += std::exp(logits[expert] - peak);
-  return {false, peak, 1 / sum};
+  return {router.score, peak, 1 / sum};
 }
 
 // The first of the best, which then drops out.

@@ -33,10 +33,10 @@ class Token {
       peak = fmaxf(peak, logits[expert] = load_value(router.logits, router.rows.dtype, index * experts + expert));
     });
     __syncwarp();
-    if (router.sigmoid) return {true};
+    if (router.score != Score::kSoftmax) return {router.score};
     peak = warp_max(peak);
     for_each_own([&](int expert) { sum += expf(logits[expert] - peak); });
-    return {false, peak, 1 / warp_sum(sum)};
+    return {router.score, peak, 1 / warp_sum(sum)};
   }
 };
 

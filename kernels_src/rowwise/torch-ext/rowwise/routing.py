@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ._runtime import (
@@ -20,6 +21,7 @@ from ._runtime import (
 from .norms import obstacle_among
 
 _MOST_EXPERTS, _MOST_CHOICES, _MOST_GROUPS, _EPS = 2048, 32, 32, 1e-20  # as in decoder.h
+_SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
 
 def route(
@@ -39,7 +41,7 @@ def route(
 
     Args:
         logits: [tokens, experts].
-        score: "softmax" or "sigmoid", which turns logits into scores.
+        score: "softmax", "sigmoid" or "sqrt_softplus", which turns logits into scores.
         normalize: whether the chosen scores are divided by their sum. A softmax is then one over the chosen logits.
         scale: what the weights are multiplied by.
         bias: [experts]. It is added to the scores for the choice alone, and has no gradient.
@@ -81,8 +83,8 @@ def _check(
     if not all(isinstance(one, int) for one in (top_k, groups, top_groups)) or not isinstance(scale, (int, float)):
         given = ", ".join(type(one).__name__ for one in (top_k, groups, top_groups, scale))
         raise TypeError(f"expected top_k, groups and top_groups as integers and scale as a number, got {given}")
-    if score not in ("softmax", "sigmoid") or dtype not in FLOATS:
-        raise ValueError(f"expected score as 'softmax' or 'sigmoid' and a floating dtype, got {score!r} and {dtype}")
+    if score not in _SCORES or dtype not in FLOATS:
+        raise ValueError(f"expected a score among {_SCORES} and a floating dtype, got {score!r} and {dtype}")
     if not 0 < top_groups <= groups or experts % groups:
         raise ValueError(f"expected some of a number of groups that divides {experts}, got {top_groups} of {groups}")
     group_top = 1 if top_groups == groups else group_top
@@ -98,12 +100,14 @@ def _check(
         )
     if obstacle is None and dtype not in KERNEL_FLOATS:
         obstacle = f"the kernels give weights of at most 32 bits, got {dtype}"
-    return obstacle, (top_k, score == "sigmoid", bool(normalize), scale, groups, top_groups, group_top), dtype
+    return obstacle, (top_k, _SCORES.index(score), bool(normalize), scale, groups, top_groups, group_top), dtype
 
 
-def _scores(logits: Tensor, sigmoid: bool) -> Tensor:
+def _scores(logits: Tensor, score: int) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return logits.sigmoid() if sigmoid else logits.softmax(-1)
+    if _SCORES[score] == "sqrt_softplus":
+        return F.softplus(logits).sqrt()
+    return logits.sigmoid() if _SCORES[score] == "sigmoid" else logits.softmax(-1)
 
 
 def _weights(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor:
@@ -118,8 +122,8 @@ def _best(values: Tensor, count: int) -> Tensor:
 def reference(
     logits: Tensor, bias: Tensor | None, options: tuple[Any, ...], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    top_k, sigmoid, normalize, scale, groups, top_groups, group_top = options
-    scores = _scores(logits, sigmoid)
+    top_k, score, normalize, scale, groups, top_groups, group_top = options
+    scores = _scores(logits, score)
     ranks = (scores + bias if bias is not None else scores if top_groups < groups else logits).detach()
     if top_groups < groups:
         ranks = ranks.unflatten(-1, (groups, -1))
@@ -157,8 +161,8 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def replay(ctx: Any, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-        sigmoid, normalize, scale = ctx.scoring
-        return ids, _weights(_scores(logits, sigmoid), ids, normalize, scale).to(ctx.dtype)
+        score, normalize, scale = ctx.scoring
+        return ids, _weights(_scores(logits, score), ids, normalize, scale).to(ctx.dtype)
 
 
 _routed = differentiable("route", _Route, _route)

@@ -1,0 +1,62 @@
+"""Whether a call of a layer can run natively. If it can't, the layer runs its stock code, and `report` says why."""
+
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from .. import settings
+from ..errors import KernelError
+from ..ops._dispatch import kernel_for
+from .plans import note_stock_call
+
+KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+TRACED = "it is being compiled, exported or traced"
+ODD_ARGUMENTS = "the kernels don't take its arguments"
+REFUSALS = (TypeError, ValueError)  # what an op raises for arguments that stock code may well take
+
+# By kernel: an op of the oldest version that these adapters can use. A project may be locked to an older one.
+_NEEDED = {"rowwise": "rms_norm", "gemm": "linear_cross_entropy"}
+_failures: dict[tuple[str, torch.device], str] = {}
+
+
+def native_for(layer: Any, x: Any, kernel: str = "rowwise") -> Any:
+    """The kernel's package for the input `x`, or None. A compiler fuses small ops itself, so it gets stock code."""
+    if is_compiling() or _is_tracing():
+        reason = TRACED
+    elif type(x) is not Tensor or x.dtype not in KERNEL_FLOATS or not (x.is_cuda or x.is_cpu) or x.is_nested:
+        reason = "the input is not a plain tensor of 16 or 32 bits, on a CPU or an NVIDIA GPU"
+    elif _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        reason = "it runs under torch.func or forward-mode differentiation"
+    elif not (reason := _failures and _failures.get((kernel, x.device))):  # type: ignore[assignment]
+        try:
+            package = kernel_for(kernel, x.device)
+        except KernelError as error:
+            if settings.strict():
+                raise
+            reason = _failures[kernel, x.device] = f"{kernel} can't be loaded: {str(error).splitlines()[0]}"
+        else:
+            if not (reason := _flaw_of(package, kernel)):
+                return package
+    note_stock_call(layer, reason)
+    return None
+
+
+@cache
+def _flaw_of(package: ModuleType, kernel: str) -> str:
+    if not hasattr(package, _NEEDED[kernel]):
+        return f"this version of {kernel} is too old: run `hub-kernels lock` again"
+    if package._runtime.DEVICE_TYPE is None:
+        return f"there is no native build of {kernel}: see hub_kernels.explain({kernel!r})"
+    return ""
+
+
+def in_order(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A call's arguments by position, or none if it leaves a gap or has others than these."""
+    given = names[len(args) : len(args) + len(kwargs)]
+    return (*args, *(kwargs[name] for name in given)) if kwargs.keys() == set(given) else ()

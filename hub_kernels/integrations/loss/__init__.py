@@ -1,0 +1,1 @@
+"""The adapters for a language model's head and loss."""
