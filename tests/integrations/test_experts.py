@@ -1,5 +1,6 @@
 """The experts function on single layers: gates, dtypes and ids."""
 
+import copy
 import functools
 
 import pytest
@@ -8,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from transformers.activations import ACT2FN
 
 import hub_kernels
+from hub_kernels.integrations.moe import gates
 from hub_kernels.integrations.moe.forward import experts_forward
 from hub_kernels.integrations.moe.gates import _search, gate_of
 from hub_kernels.ops.moe import ClampedGate
@@ -99,6 +101,14 @@ def test_one_compiled_function_tells_families_apart():
     for experts in map(layer, ["mixtral", "deepseek_v4", "hy_v4", "minimax_m3_vl"]):
         inputs = layer_inputs(experts)
         assert error(compiled(experts, *inputs), eager_copy(experts)(*inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_an_unchanged_gate_is_not_resolved_again(family, monkeypatch):
+    hub_kernels.enable(model := tiny_model(family))
+    monkeypatch.setattr(gates, "gate_of", lambda experts: pytest.fail("the gate was resolved again"))
+    experts = experts_of(copy.deepcopy(model))[0]
+    assert_layer_matches_eager(experts, *layer_inputs(experts))
 
 
 def test_changed_constants_take_effect():

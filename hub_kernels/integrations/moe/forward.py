@@ -1,5 +1,6 @@
 """The adapter for the modules of transformers' experts interface."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..compat import default_experts
 from ..experts_name import OURS, is_experts, is_quantised, name_of
 from ..forwards import stock_forward
 from ..plans import Forward, Plan, note_stock_call
-from .gates import gate_of
+from .gates import GateReader, gate_of, gate_reader
 
 STOCK_DEFAULT = default_experts()
 _QUANTISED = "its weights are quantised"
@@ -25,7 +26,7 @@ def recognise(module: nn.Module) -> Plan | None:
         return Plan("moe", reason=_QUANTISED)
     if (owner := _decorated(type(module))) is None:
         return Plan("moe", reason="its forward has been replaced")
-    return Plan("moe", _by_name, owner=owner, covers=("act_fn",))
+    return Plan("moe", partial(_by_name, gate_reader(module)), owner=owner, covers=("act_fn",))
 
 
 def _decorated(kind: type) -> type | None:
@@ -34,11 +35,15 @@ def _decorated(kind: type) -> type | None:
     return next((base for base in bases if getattr(stock_forward(base), "__globals__", None) is vars(moe)), None)
 
 
-def _by_name(experts: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
-    return (experts_forward if name_of(experts) == OURS else stock)(experts, *args, **kwargs)
+def _by_name(read_gate: GateReader, experts: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:
+    if name_of(experts) != OURS:
+        return stock(experts, *args, **kwargs)
+    return experts_forward(experts, *args, read_gate=read_gate, **kwargs)
 
 
-def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, read_gate: GateReader = gate_of
+) -> Tensor:
     """[T, H], [T, k], [T, k] -> [T, H], in the dtype of `hidden_states`."""
     # Read on each call, and only once: PEFT computes a new tensor at each access, and parallel wrappers swap them.
     up_proj, down_proj = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
@@ -52,19 +57,25 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     hidden = hidden_states
     if hidden.dtype != up_proj.dtype and not torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(up_proj.dtype)  # as stock does, for norms that are kept in float32
-    if getattr(experts, "has_post_expert_norm", False):
-        out = _run_with_norm(experts, hidden, up_proj, down_proj, top_k_index, top_k_weights)
-    else:
-        out = _run(experts, hidden, up_proj, down_proj, top_k_index, top_k_weights)
+    run = _run_with_norm if experts.__dict__.get("has_post_expert_norm") else _run
+    out = run(experts, read_gate, hidden, up_proj, down_proj, top_k_index, top_k_weights)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
-def _run(experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _run(
+    experts: Any,
+    read_gate: GateReader,
+    hidden: Tensor,
+    up_proj: Tensor,
+    down_proj: Tensor,
+    index: Tensor,
+    weights: Tensor,
+) -> Tensor:
     up_bias = down_bias = None
     if experts.has_bias:
         up_bias = (experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias).to(up_proj.dtype)
         down_bias = experts.down_proj_bias.to(down_proj.dtype)
-    activation, interleaved = gate_of(experts)
+    activation, interleaved = read_gate(experts)
     return moe_experts(
         hidden,
         up_proj,
@@ -80,13 +91,19 @@ def _run(experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index
 
 
 def _run_with_norm(
-    experts: Any, hidden: Tensor, up_proj: Tensor, down_proj: Tensor, index: Tensor, weights: Tensor
+    experts: Any,
+    read_gate: GateReader,
+    hidden: Tensor,
+    up_proj: Tensor,
+    down_proj: Tensor,
+    index: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     """The norm comes before the weighted sum, so each choice goes through the op as a token of its own."""
     tokens, top_k = index.shape
     ids = index.reshape(-1, 1)
     ones = torch.ones_like(ids, dtype=torch.float32)
-    rows = _run(experts, hidden.repeat_interleave(top_k, dim=0), up_proj, down_proj, ids, ones)
+    rows = _run(experts, read_gate, hidden.repeat_interleave(top_k, dim=0), up_proj, down_proj, ids, ones)
     local = (index >= 0) & (index < up_proj.shape[0])
     normed: Tensor = experts._apply_post_expert_norm(rows, torch.where(local, index, 0).flatten())
     return (normed.view(tokens, top_k, hidden.shape[1]) * torch.where(local, weights, 0)[..., None]).sum(1)

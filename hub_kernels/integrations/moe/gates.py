@@ -5,6 +5,7 @@ on probe values, and compared with each formula that the kernels have. Whatever 
 """
 
 import itertools
+import operator
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import activations
 
@@ -20,6 +22,7 @@ from ...ops.moe import ClampedGate
 from ...plain import is_hooked
 
 Activation = str | ClampedGate | Callable[[Tensor], Tensor]
+GateReader = Callable[[Any], tuple[Activation, bool]]
 
 # By exact type: a subclass may compute something else.
 _ACTIVATIONS: dict[type | None, str] = {
@@ -38,6 +41,7 @@ _ACTIVATIONS: dict[type | None, str] = {
 # The attributes in which models keep a gate's constants. The probe values differ, to reveal which are read.
 _LIMITS = {"limit": 3.25, "swiglu_limit": 5.5}
 _ALPHAS = {"alpha": 1.375, "swiglu_alpha": 0.625}
+_SETTINGS = ("_apply_gate", "act_fn", "has_gate", *_LIMITS, *_ALPHAS)
 
 
 class _Formula(NamedTuple):
@@ -57,6 +61,27 @@ _FORMULAS = (
     *itertools.starmap(_Formula, itertools.product([""], _BOTH, _LIMITS, ["", *_ALPHAS], (0.0, 1.0), _BOTH)),
 )
 _UNFUSED = -1
+
+
+def gate_reader(experts: Any) -> GateReader:
+    """A quick `gate_of` for this module and its copies. It keeps the answer for as long as all that gave it stays."""
+    gate, state = gate_of(experts), vars(experts)
+    settings = [state.get(name) for name in _SETTINGS]
+    is_elsewhere = any(name not in state and hasattr(experts, name) for name in (*_LIMITS, *_ALPHAS))
+    if callable(gate[0]) or is_elsewhere:
+        return gate_of
+    act_type, apply_gate = type(experts._modules.get("act_fn")), type(experts)._apply_gate
+
+    def read(experts: Any) -> tuple[Activation, bool]:
+        if is_dynamo_compiling():
+            return gate_of(experts)
+        act_fn = experts._modules.get("act_fn")
+        if type(act_fn) is not act_type or type(experts)._apply_gate is not apply_gate:
+            return gate_of(experts)
+        is_same = all(map(operator.is_, map(vars(experts).get, _SETTINGS), settings))
+        return gate if is_same and (act_fn is None or not is_hooked(act_fn)) else gate_of(experts)
+
+    return read
 
 
 def gate_of(experts: Any) -> tuple[Activation, bool]:
