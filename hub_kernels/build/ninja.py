@@ -6,16 +6,15 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import KernelError
 from ..locks import waiting
+from .jobs import job_count, shared_jobs
 from .progress import progress
 from .toolchain import find_ninja
 
-_BYTES_PER_JOB = 3 << 30  # nvcc on a CUTLASS file, or g++ on all of ATen
 _STATUS = "hub-kernels-step "
 _SHOWN_LINES = 60
 _KILLED = re.compile(r"\bKilled\b|signal 9\b|code=137|out of memory|memory exhausted")
@@ -31,8 +30,8 @@ class Step(NamedTuple):
 def run_steps(steps: Sequence[Step], folder: Path, cwd: Path, title: str, *, verbose: bool = False) -> None:
     """Run commands in `cwd`. Their outputs, and ninja's own files, are in `folder`."""
     (folder / "build.ninja").write_text(ninja_text(steps, cwd), errors="surrogateescape")
-    command = [find_ninja(), "-j", str(job_count())]
-    environment = os.environ | {"NINJA_STATUS": _STATUS, "TERM": "dumb", "TMPDIR": str(folder)}
+    command, variables = _limited(find_ninja())
+    environment = os.environ | variables | {"NINJA_STATUS": _STATUS, "TERM": "dumb", "TMPDIR": str(folder)}
     output = []
     with (
         progress(title, len(steps), plain=verbose) as advance,
@@ -58,6 +57,8 @@ def run_steps(steps: Sequence[Step], folder: Path, cwd: Path, title: str, *, ver
         except BaseException:
             process.terminate()
             raise
+    if process.returncode and output and "interrupted by user" in output[-1]:
+        raise KeyboardInterrupt  # Python tells only the main thread, and this is no failure to remember.
     if process.returncode:
         raise KernelError(f"building {title} failed:\n{_failure(output)}")
 
@@ -74,12 +75,17 @@ def ninja_text(steps: Sequence[Step], cwd: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
-def job_count() -> int:
-    if stated := os.environ.get("MAX_JOBS", "").strip():
-        if not stated.isdecimal() or int(stated) < 1:
-            raise KernelError(f"expected MAX_JOBS to be a positive number, got {stated!r}")
-        return int(stated)
-    return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
+def _limited(ninja: str) -> tuple[list[str], dict[str, str]]:
+    """A command and variables that keep this build within its share of the machine."""
+    shared = shared_jobs.get()
+    if shared and _takes_tokens(ninja):
+        return [ninja], {"MAKEFLAGS": f"--jobserver-auth=fifo:{shared.pipe}"}
+    return [ninja, "-j", str(max(1, job_count() // (shared.builds if shared else 1)))], {}
+
+
+def _takes_tokens(ninja: str) -> bool:
+    version = subprocess.run([ninja, "--version"], capture_output=True, text=True, check=False).stdout
+    return [int(part) for part in re.findall(r"\d+", version)] >= [1, 13]
 
 
 def _awaited(lines: Iterator[str]) -> Iterator[str]:
@@ -89,17 +95,6 @@ def _awaited(lines: Iterator[str]) -> Iterator[str]:
         if line is None:
             return
         yield line
-
-
-def _free_memory() -> int:
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError):
-        if match := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            free = int(match[1]) << 10
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(container_limit).read_text()))
-    return free
 
 
 def _escape(text: str) -> str:

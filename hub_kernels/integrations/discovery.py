@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
+from ..ops._loading import expected_kernels
 from . import experts_name
 from ._hooks import wrap
 from .forwards import watch_forward
@@ -48,12 +50,18 @@ def _inherited(name: str) -> Forward:
 def _updating(method: Forward) -> Forward:
     @wraps(method)
     def updating(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if compiling := is_dynamo_compiling():
             model._update_kernel_slots()
         slot = model._kernel_slot
         if slot is None or slot.stale:  # in a graph, this is the guard
             update(model)
-        return method(model, *args, **kwargs)
+        if compiling:
+            return method(model, *args, **kwargs)
+        token = expected_kernels.set(model._kernel_slot.kernels_of_model)
+        try:
+            return method(model, *args, **kwargs)
+        finally:
+            expected_kernels.reset(token)
 
     return updating
 
@@ -62,6 +70,8 @@ def _update_kernel_slots(model: Any) -> bool:
     slot = model._kernel_slot
     if slot is None or slot.stale:
         update(model)
+    if torch.compiler.is_compiling():  # the tracer loads the kernels, and nothing marks its end
+        expected_kernels.set(model._kernel_slot.kernels_of_model)
     return True
 
 

@@ -58,6 +58,11 @@ def name_of(experts: Any) -> str | None:
     return name
 
 
+def is_named_otherwise(module: nn.Module) -> bool:
+    """Whether these are experts that run another implementation, whatever their plan."""
+    return is_experts(module) and name_of(module) != OURS
+
+
 def switchable_configs(modules: Iterable[nn.Module]) -> list[Any]:
     """The configs that the experts among these modules read, except those that quantised experts read too."""
     experts = list(filter(is_experts, modules))

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..plain import is_hooked
 from .adapters import Adapter
+from .experts_name import is_named_otherwise
 
 Forward = Callable[..., Any]
 
@@ -59,6 +60,15 @@ class Slot:
         self.stale = True
         if self.parent is not None and not self.parent.stale:
             self.parent.mark_stale()
+
+    def kernels_of_model(self) -> list[str]:
+        """Those of the whole model that this module is part of."""
+        if self.parent is not None and self.parent.module() is not None:
+            return self.parent.kernels_of_model()
+        model = self.module()
+        modules = () if model is None else (one for one in model.modules() if not is_named_otherwise(one))
+        slots = filter(None, map(slot_of, modules))
+        return sorted({plan.kernel for slot in slots for plan in slot.plans if plan.run and plan.kernel})
 
     def note(self, reason: str) -> bool:
         self.stock_calls[reason] = None

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ._loading import load
+
 Op = TypeVar("Op", bound=Callable[..., Any])
 
 _kernels: dict[tuple[str, torch.device], ModuleType] = {}
@@ -53,9 +55,7 @@ def kernel_for(name: str, device: torch.device) -> ModuleType:
 
 
 def _load(name: str, device: torch.device) -> ModuleType:
-    from ..loader import get_kernel
-
-    _kernels[name, device] = kernel = get_kernel(name, device=device)
+    _kernels[name, device] = kernel = load(name, device)
     return kernel
 
 

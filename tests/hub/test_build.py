@@ -16,7 +16,7 @@ from wheel.wheelfile import WheelFile
 
 import hub_kernels
 from hub_kernels import KernelError
-from hub_kernels.build import ninja, plan, toolchain
+from hub_kernels.build import jobs, plan, toolchain
 from hub_kernels.build.source import Source
 from hub_kernels.formats.archives import read_wheel, unpack_wheel
 from hub_kernels.formats.archs import parse_archs
@@ -228,13 +228,13 @@ def test_an_undefined_symbol_fails_the_build_and_not_the_load(tiny):
 def test_jobs_are_limited_by_memory(monkeypatch):
     monkeypatch.delenv("MAX_JOBS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(20))
-    monkeypatch.setattr(ninja, "_free_memory", lambda: 16 << 30)
-    assert ninja.job_count() == 5
+    monkeypatch.setattr(jobs, "_free_memory", lambda: 16 << 30)
+    assert jobs.job_count() == 5
     monkeypatch.setenv("MAX_JOBS", "12")
-    assert ninja.job_count() == 12
+    assert jobs.job_count() == 12
     monkeypatch.setenv("MAX_JOBS", "many")
     with pytest.raises(KernelError, match="MAX_JOBS"):
-        ninja.job_count()
+        jobs.job_count()
 
 
 def test_a_killed_compiler_is_reported_as_out_of_memory(tiny, tmp_path, monkeypatch):

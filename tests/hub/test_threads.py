@@ -6,11 +6,14 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from hub_kernels import get_kernel, loaded, locks
+from hub_kernels.build import ninja
+from hub_kernels.build.jobs import side_by_side
 from hub_kernels.loader.request import make_request
 from hub_kernels.loader.search import Search
 from hub_kernels.machine import this_machine
@@ -99,6 +102,29 @@ def test_different_kernels_build_at_once(tiny, other, gate, monkeypatch, stream)
     shown = stderr.getvalue()
     assert all(f"hub-kernels: building {name} 1.0.0 for cpu\n" in shown for name in ("tiny", "other"))
     assert shown.count("\x1b[?25l") == shown.count("\x1b[?25h") == (stream is Terminal)  # One display hid the cursor.
+
+
+@pytest.mark.parametrize("takes_tokens", [True, False])
+@pytest.mark.parametrize(("jobs", "at_once"), [("1", 1), ("2", 2)])
+def test_builds_side_by_side_share_the_jobs(tiny, other, gate, monkeypatch, jobs, at_once, takes_tokens):
+    monkeypatch.setenv("MAX_JOBS", jobs)
+    monkeypatch.setattr(ninja, "_takes_tokens", lambda path: takes_tokens)
+    gate.close()
+    done = in_thread(side_by_side, [partial(get_kernel, kernel) for kernel in (tiny, other)])
+    gate.holds(at_once)
+    gate.open()
+    done()
+    assert {(kernel.name, kernel.origin) for kernel in loaded()} == {("tiny", "jit"), ("other", "jit")}
+
+
+def test_a_build_takes_the_spare_jobs_and_no_more(tmp_path, monkeypatch):
+    """Each step waits for two others, so fewer than three jobs would hang."""
+    monkeypatch.setenv("MAX_JOBS", "3")
+    (tmp_path / "steps").mkdir()
+    script = "touch steps/$0; until [ $(ls steps | wc -l) -ge 3 ]; do sleep 0.02; done; echo live* >$0; rmdir live$0"
+    steps = [ninja.Step(name, ["sh", "-c", f"mkdir live$0; {script}", name], tmp_path / name) for name in "abcdef"]
+    in_thread(side_by_side, [partial(ninja.run_steps, steps, tmp_path, tmp_path, "steps")])()
+    assert max(len(step.output.read_text().split()) for step in steps) <= 3
 
 
 def test_a_kernel_may_load_another_as_it_is_imported(tiny, other):

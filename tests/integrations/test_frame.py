@@ -14,10 +14,11 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
 import hub_kernels
-from hub_kernels import integrations
+from hub_kernels import integrations, loader
 from hub_kernels.integrations import reporting, switch
 from hub_kernels.integrations.adapters import Adapter
 from hub_kernels.integrations.plans import Plan, note_stock_call, plan_if_skippable, plan_of
+from hub_kernels.ops import _dispatch, _loading
 
 from .families import tiny_config, tokens
 
@@ -237,6 +238,25 @@ def test_report(adapt, compiled):
         "SiLUActivation            1  stock    no kernel for this kind of layer",
         "LlamaRotaryEmbedding      1  stock    no kernel for this kind of layer",
     ]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_models_first_op_loads_all_its_kernels(adapt, monkeypatch, compiled):
+    def first_op(module, stock, x):
+        _dispatch.kernel_for("first", x.device)
+        return stock(module, x)
+
+    def recogniser(module):
+        plans = {nn.Embedding: Plan("first", first_op), llama.LlamaMLP: Plan("second", doubled)}
+        return plans.get(type(module), Plan("unused", reason="too wide"))
+
+    monkeypatch.setattr(loader, "get_kernel", lambda name, device: SEEN.append(name) or sys)
+    monkeypatch.setattr(_dispatch, "_kernels", {})
+    monkeypatch.setattr(_loading, "_tried", set())
+    adapt(recogniser)
+    hub_kernels.enable(model := tiny())
+    (torch.compile(model, fullgraph=True, backend="eager") if compiled else model)(tokens(), use_cache=False)
+    assert set(SEEN) == {"first", "second"}
 
 
 def test_enable_warns_if_it_switches_nothing(adapt):
