@@ -7,7 +7,7 @@ from importlib import import_module
 
 from torch import nn
 
-from . import switch
+from . import elsewhere, switch
 from .adapters import ADAPTERS, Adapter
 from .compat import transformers_error
 from .reporting import NO_KERNEL, Report, report_on
@@ -28,8 +28,8 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
     adapters = _usable(_adapters(kernels, model))
     for adapter in adapters:
         adapter.load()
+    elsewhere.install()
     if sys.modules.get("transformers") and not transformers_error():
-        import_module(".discovery", __name__).install()
         import_module("hub_kernels.models.mamba3")  # which registers it with the Auto classes
     switch.turn_on(model, frozenset(adapters))
     if model is not None:

@@ -5,6 +5,8 @@ import itertools
 import pytest
 import torch
 
+from hub_kernels.verification import is_inexact, tensors_in
+
 from ..harness import captured, on_side_stream
 from .subjects import NativeCalls, assert_close, assert_identical, with_variables
 
@@ -43,6 +45,23 @@ def test_compile_with_one_tensor_twice(differentiable, op):
         results = tied.call(function)
         outcomes.append([*results, *torch.autograd.grad(results, variables, op.cotangents(example))])
     assert_close(*outcomes, example)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_op_refuses_a_backward_pass(differentiable, op, strict):
+    class Layer(torch.nn.Module):
+        def forward(self, *tensors):
+            return op.function(
+                *tensors[: len(example.args)], **dict(zip(example.kwargs, tensors[len(example.args) :], strict=True))
+            )
+
+    example = op.example().map(lambda tensor: tensor.detach().requires_grad_(is_inexact(tensor)))
+    arguments = (*example.args, *example.kwargs.values())
+    results = tensors_in(torch.export.export(Layer(), arguments, strict=strict).module()(*arguments))
+    assert_close(results, example.results(op.function)[0], example)
+    with pytest.raises(RuntimeError, match="exported program"):
+        torch.autograd.grad([one.abs().sum() for one in results if one.requires_grad], example.variables)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .autocast import without_autocast
 from .fallback import report_fallback
-from .tracing import is_batch_of_gradients, is_transformed
+from .tracing import is_batch_of_gradients, is_exporting, is_transformed
 
 _UNSUITED = "the kernels have no second derivatives, and take no batch of gradients"
 
@@ -37,8 +37,10 @@ def differentiable(op: str, node: Any, bare: Callable[..., Any]) -> Callable[...
     def run(*arguments: Any) -> Any:
         if not needs_gradient(*arguments):
             return bare(*arguments)
-        if is_dynamo_compiling():  # Dynamo refuses a node that gets one tensor twice
-            return node.apply(*[_alias(one) for one in arguments])
+        if is_dynamo_compiling():
+            if is_exporting():  # The program would run a node without gradients. A bare op refuses them.
+                return bare(*arguments)
+            return node.apply(*[_alias(one) for one in arguments])  # Dynamo refuses one tensor twice
         return node.apply(*arguments)
 
     node.backward = staticmethod(backward)

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
+from torch._C import _any_requires_grad, is_grad_enabled
 
 from .._ops import add_op_namespace_prefix, ops
 from .tracing import Function
@@ -29,7 +31,7 @@ def native_op(fake: Function) -> Function:
     if DEVICE_TYPE is None:
         return cast(Function, _missing)
     op = getattr(ops, fake.__name__.removeprefix("_")).default
-    op._op = _raising_out_of_memory(op._op)  # here, so that it holds in compiled graphs too
+    op._op = _guarded(op._op)  # here, so that it holds in compiled and exported graphs too
     torch.library.register_fake(op, fake)
     return cast(Function, op)
 
@@ -38,8 +40,25 @@ def _missing(*arguments: object) -> NoReturn:
     raise RuntimeError("this build is only the reference, and has no native ops")
 
 
-def _raising_out_of_memory(op: Callable[..., Any]) -> Callable[..., Any]:
+class _WithoutBackward(torch.autograd.Function):
+    """Export keeps a node's native ops and drops its backward pass. Torch would then leave their gradients out."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Callable[..., Any], *arguments: Any) -> Any:
+        return op(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise RuntimeError(
+            "expected no backward pass through a native kernel of an exported program, which has no gradient; "
+            "run it under torch.no_grad(), or export the model after hub_kernels.disable(model)"
+        )
+
+
+def _guarded(op: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
+        if is_grad_enabled() and _any_requires_grad(*arguments):
+            return _WithoutBackward.apply(partial(call, **keywords), *arguments)
         try:
             return op(*arguments, **keywords)
         except RuntimeError as error:

@@ -20,6 +20,12 @@ def constant_while_tracing(function: Function) -> Function:
     return function
 
 
+@constant_while_tracing
+def is_exporting() -> bool:
+    """Asked for real, since some releases of Dynamo answer yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def is_transformed() -> bool:
     """Whether a transform of `torch.func`, or forward-mode differentiation, is under way."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

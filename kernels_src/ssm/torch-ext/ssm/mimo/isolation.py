@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import is_exporting
 from .operands import Recurrence, Scanned
 
 _PER_TOKEN = ("x", "z", "b", "c", "log_decay", "now", "later", "omega", "dt")
@@ -53,7 +54,7 @@ def isolated(scan: Callable[[Recurrence], Scanned], terms: Recurrence, restarts:
 
     results = [result for result in scan(Recurrence(**fields)) if result is not None]
     seal = _Seal if torch.compiler.is_compiling() else _SealWithTangents  # Dynamo refuses a node with a jvp
-    y, *state = seal.apply(link, begins, *results)
+    y, *state = results if is_exporting() else seal.apply(link, begins, *results)  # Export drops a node's gradients.
     reached = torch.where(lasting, tokens, -1).cummax(1).values >= begins
     y = torch.where(unused[..., None], 0, _spoiled(y, reached | (alone & ~unused)))
     return Scanned(y, *[_spoiled(part, reached[:, -1]) for part in state])
