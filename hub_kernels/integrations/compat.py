@@ -1,10 +1,12 @@
 """All that differs between the versions of transformers that we support. Importing this doesn't import transformers."""
 
+import inspect
 from functools import cache
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
 from packaging.version import Version
+from torch import nn
 
 OLDEST_TRANSFORMERS = "5.17"
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the first, and its names in older releases
@@ -56,6 +58,50 @@ def set_checkpointing(model: Any, *, on: bool) -> None:
         getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
     else:
         getattr(model, f"{name}_checkpointing_disable")()
+
+
+def undecorated(value: Any) -> Any:
+    """A model's function without transformers' decorators, which in older releases call GPU kernels on a CPU."""
+    if isinstance(value, nn.Module) and inspect.isfunction(forward := type(value).forward):  # `kernels` makes it one
+        value = inspect.getclosurevars(forward).nonlocals.get("func", value)
+    while isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
+        if not value.__globals__.get("__name__", "").startswith(("transformers.", "kernels.")):
+            break
+        value = value.__wrapped__
+    return value
+
+
+def is_output_recorder(hook: Any) -> bool:
+    """Whether a forward hook is one of those that collect results such as `router_logits`, and change nothing."""
+    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+
+
+def cache_name() -> str:
+    """What `generate` and a model's outputs call the cache."""
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    return "cache" if "cache" in ALL_CACHE_NAMES else "past_key_values"
+
+
+def mixers_cache(cache: Any, keywords: dict[str, Any]) -> Any:
+    """Older releases pass a recurrent layer's cache as `cache_params`."""
+    return keywords.get("cache_params") if cache is None else cache
+
+
+def count_token(cache: Any, layer: int) -> None:
+    """After a convolution's state has been updated in place. Older releases don't count a layer's tokens."""
+    if hasattr(cache, "increase_count"):
+        cache.increase_count(layer, 0)
+
+
+def states_to_record(cache: Any, layer: int) -> int:
+    """For how many of the latest tokens the cache wants each one's recurrent state. Older releases want none."""
+    return cache.get_recurrent_states_to_keep(layer) if hasattr(cache, "get_recurrent_states_to_keep") else 0
+
+
+def call_falcon_norm(norm: Any, y: Any, gate: Any) -> Any:
+    """In older releases this norm drops a length of 1 from y alone, and then mixes up the rows."""
+    return norm(y.squeeze(1), gate.squeeze(1)).view(y.shape)
 
 
 def types_whose_head_drops_keywords() -> tuple[str, ...]:

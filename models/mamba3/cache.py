@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.generation.utils import ALL_CACHE_NAMES
 
+from hub_kernels.integrations.compat import cache_name
 from hub_kernels.ops import MimoState, mimo_state
 
 from .config import Mamba3Config
 from .turn import BeamSearch, Turn
 
-# What this version of transformers calls the cache in `generate` and in outputs.
-CACHE_NAME = "cache" if "cache" in ALL_CACHE_NAMES else "past_key_values"
+CACHE_NAME = cache_name()
 
 
 def _is_frozen(tensor: Tensor) -> bool:

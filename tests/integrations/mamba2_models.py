@@ -75,6 +75,7 @@ def stock(name="mamba2"):
 def switched(model, device="cpu", dtype=None):
     model = copy.deepcopy(model).to(device, dtype or native_dtype(device))
     hub_kernels.enable(model, kernels="ssm")
+    assert any(row.kernel == "ssm" for row in hub_kernels.report(model)), hub_kernels.report(model)
     return model
 
 

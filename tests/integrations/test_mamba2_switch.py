@@ -2,14 +2,21 @@
 
 import copy
 import pickle
+import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+from transformers.models.mamba2 import modeling_mamba2
 
 import hub_kernels
+from hub_kernels.integrations.compat import undecorated
+from hub_kernels.integrations.ssm import adapter
 
 from ..harness import run_python
 from .compare import enable_without_a_trace
@@ -56,6 +63,63 @@ def test_saved_files_and_pickles_hold_no_trace(tmp_path):
     model = stock()
     data = enable_without_a_trace(model, tmp_path)
     assert uses_ours(model, pickle.loads(data)) == [True, False]
+
+
+def with_setting(original, *args, **kwargs):
+    return original(*args, **kwargs | {"D": 2 * kwargs["D"]})
+
+
+def with_limit(original, *args, **kwargs):
+    return original(args[0].clamp(max=4), *args[1:], **kwargs)
+
+
+def with_weaker_state(original, state, *args, **kwargs):
+    return original(state.mul_(0.9), *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("helper", "change"),
+    [
+        ("mamba2_chunk_scan", with_setting),
+        ("mamba2_chunk_scan", with_limit),
+        ("mamba2_selective_state_update", with_weaker_state),
+        ("causal_conv1d_update", lambda original, *args, **kwargs: -original(*args, **kwargs)),
+    ],
+)
+def test_a_later_transformers_changes_a_helper(helper, change, monkeypatch, caplog):
+    monkeypatch.setattr(modeling_mamba2, helper, partial(change, getattr(modeling_mamba2, helper)))
+    adapter._warn.cache_clear()
+    hub_kernels.enable(model := stock())
+    assert uses_ours(model) == [False]
+    assert ("Mamba2Mixer", 2, None, "its stock code computes something else than the kernel") in hub_kernels.report(
+        model
+    )
+    assert caplog.text.count("Mamba2Mixer keeps its stock code") == 1
+
+
+@pytest.mark.skipif(not hasattr(modeling_mamba2, "mamba2_scan_forward"), reason="no helper gets the mixer")
+@pytest.mark.parametrize(("scale", "is_ours"), [(1.0, True), (3.0, False), (torch.nn.Parameter(torch.ones(())), False)])
+def test_a_new_setting_or_weight_counts_where_it_may_change_the_result(scale, is_ours, monkeypatch):
+    scan, model = modeling_mamba2.mamba2_scan_forward, stock()
+
+    def scaled(mixer, *args, **kwargs):
+        return getattr(mixer, "scale", 1) * scan(mixer, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_mamba2, "mamba2_scan_forward", scaled)
+    for mixer in mixers_of(model):
+        mixer.scale = scale
+    hub_kernels.enable(model)
+    assert uses_ours(model) == [is_ours]
+
+
+def test_the_probe_calls_no_installed_kernel(monkeypatch):
+    """Older releases would hand its CPU tensors to mamba_ssm."""
+    installed = mock.Mock(side_effect=RuntimeError("expected CUDA tensors"))
+    monkeypatch.setitem(sys.modules, "for_gpus", SimpleNamespace(scan=installed))
+    scan = use_kernel_func_from_hub_with_fallback("scan", "for_gpus")(undecorated(modeling_mamba2.mamba2_chunk_scan))
+    monkeypatch.setattr(modeling_mamba2, "mamba2_chunk_scan", scan)
+    hub_kernels.enable(model := stock())
+    assert uses_ours(model) == [True] and not installed.called
 
 
 FRESH_PROCESS = """

@@ -20,6 +20,7 @@ from transformers import activations
 
 from ...ops.moe import ClampedGate
 from ...plain import is_hooked
+from ..probes import is_stock_code
 
 Activation = str | ClampedGate | Callable[[Tensor], Tensor]
 GateReader = Callable[[Any], tuple[Activation, bool]]
@@ -61,6 +62,12 @@ _FORMULAS = (
     *itertools.starmap(_Formula, itertools.product([""], _BOTH, _LIMITS, ["", *_ALPHAS], (0.0, 1.0), _BOTH)),
 )
 _UNFUSED = -1
+
+
+def activation_name(act_fn: Any) -> str | None:
+    """The name under which the kernels fuse an activation's module, if they do."""
+    name = _ACTIVATIONS.get(type(act_fn))
+    return None if name is None or is_hooked(act_fn) else name
 
 
 def gate_reader(experts: Any) -> GateReader:
@@ -123,8 +130,7 @@ def _search(apply_gate: Callable[..., Tensor] | None, act_type: type | None, unl
     name = _ACTIVATIONS.get(act_type)
     if apply_gate is None:
         return _FORMULAS.index(_Formula(name)) if name else _UNFUSED
-    # No probe shows all that a function does (to gradients, say), so anybody else's is always called.
-    if not _is_from_transformers(apply_gate):
+    if not is_stock_code(apply_gate):
         return _UNFUSED
     # The function gets a stand-in for the module. If it needs anything that is not there, it fails.
     stand_in = SimpleNamespace(**_LIMITS, **_ALPHAS)
@@ -146,11 +152,6 @@ def _match(apply_gate: Callable[..., Tensor], stand_in: SimpleNamespace, name: s
         if formula.name in (name, "") and torch.allclose(_evaluate(formula, stand_in, pre), expected, 1e-5, 1e-9):
             return number
     return _UNFUSED
-
-
-def _is_from_transformers(function: Callable[..., Tensor]) -> bool:
-    # `__module__` would be fooled by functools.wraps.
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
 
 
 def _probe() -> Tensor:

@@ -1,40 +1,33 @@
 """Recognises Mamba-2 mixers. Each family has its own copy of the class, and no family is imported for this."""
 
-import inspect
-import re
+import logging
 from functools import cache
 from typing import Any
 
 from torch import nn
 
+from ..block_probes import stock_class
 from ..plans import Forward, Plan
-from .forward import KNOWN_ATTRIBUTES, mixer_forward
+from .forward import mixer_forward
+from .probe import why_not
 
-MIXERS = {
-    "bamba": "BambaMixer",
-    "falcon_h1": "FalconH1Mixer",
-    "granitemoehybrid": "GraniteMoeHybridMambaLayer",
-    "mamba2": "Mamba2Mixer",
-    "nemotron_h": "NemotronHMamba2Mixer",
-    "zamba2": "Zamba2MambaMixer",
-}
+_log = logging.getLogger(__name__)
+_PARTS = ("in_proj", "conv1d", "A_log", "dt_bias", "D", "out_proj", "n_groups", "head_dim", "ssm_state_size")
 
 
 def recognise(module: nn.Module) -> Plan | None:
-    kind: type = type(module)
-    return _plan_for(kind)
+    is_mixer = "conv1d" in module._modules and all(hasattr(module, name) for name in _PARTS)
+    if not is_mixer or (kind := stock_class(module)) is None:
+        return None
+    if reason := why_not(module, kind):
+        _warn(kind.__name__, reason)
+        return Plan("ssm", reason=reason)
+    return Plan("ssm", _mix, owner=kind, covers=("conv1d", "act"))
 
 
 @cache
-def _plan_for(kind: Any) -> Plan | None:
-    for base in kind.__mro__:
-        if not base.__module__.startswith("transformers.models."):
-            continue
-        if base.__name__ in MIXERS.values():
-            if unknown := set(re.findall(r"\bself\.(\w+)", inspect.getsource(base.forward))) - KNOWN_ATTRIBUTES:
-                return Plan("ssm", reason=f"it uses {', '.join(sorted(unknown))}")
-            return Plan("ssm", _mix, owner=base, covers=("conv1d", "act"))
-    return None
+def _warn(layer: str, reason: str) -> None:
+    _log.warning("%s keeps its stock code: %s. A later hub-kernels may support it.", layer, reason)
 
 
 def _mix(mixer: Any, stock: Forward, *args: Any, **kwargs: Any) -> Any:

@@ -8,24 +8,17 @@ from transformers.activations import ACT2FN
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from ... import ops
+from ..compat import call_falcon_norm, mixers_cache
 from ..packing.adapter import boundaries_for
 from .memory import Memory
 from .recurrence import recur
-
-# What the stock mixers' `forward` reads. One that reads more computes something else.
-KNOWN_ATTRIBUTES = frozenset(
-    {"in_proj", "conv1d", "activation", "A_log", "D", "dt_bias", "time_step_limit", "norm", "out_proj"}
-    | {"intermediate_size", "conv_dim", "conv_kernel_size", "num_heads", "head_dim", "n_groups", "ssm_state_size"}
-    | {"chunk_size", "layer_idx", "training", "ssm_in_multiplier", "mup_vector", "mamba_rms_norm"}
-)
 
 
 @force_accelerate_hooks("conv1d")
 def mixer_forward(
     mixer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> Tensor:
-    if cache is None:
-        cache = kwargs.get("cache_params")  # its name in older releases
+    cache = mixers_cache(cache, kwargs)
     memory = None if cache is None else Memory(cache, mixer.layer_idx)
     boundaries = boundaries_for(hidden_states, attention_mask, kwargs)
     if memory is not None and boundaries is not None:
@@ -48,11 +41,8 @@ def mixer_forward(
 
 
 def _falcon_gate(mixer: Any, y: Tensor, gate: Tensor) -> Tensor:
-    if not mixer.mamba_rms_norm:
-        return y * F.silu(gate)
-    # In older releases this norm drops a length of 1 from y alone, and then mixes up the rows.
-    normed: Tensor = mixer.norm(y.squeeze(1), gate.squeeze(1))
-    return normed.view(y.shape)
+    gated: Tensor = call_falcon_norm(mixer.norm, y, gate) if mixer.mamba_rms_norm else y * F.silu(gate)
+    return gated
 
 
 def _without_padding(values: Tensor, mask: Tensor | None) -> Tensor:

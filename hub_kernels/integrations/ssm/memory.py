@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...packing import require
+from ..compat import count_token, states_to_record
 
 
 class Memory:
@@ -35,8 +36,7 @@ class Memory:
 
     def keep_conv_state(self, x: Tensor, updated: Tensor | None, width: int, *, packed: bool) -> None:
         if self.in_place and x.shape[2] == 1:
-            if hasattr(self._cache, "increase_count"):  # older releases don't count a layer's tokens
-                self._cache.increase_count(self._index, 0)
+            count_token(self._cache, self._index)
             return
         self._cache.update_conv_state(x, self._index, conv_kernel_size=width)
         if packed:  # The last sequence may be shorter than the state.
@@ -46,9 +46,7 @@ class Memory:
         return self._layer.recurrent_states[0] if self._has_past else None
 
     def states_to_record(self) -> int:
-        """For how many of the latest tokens the cache wants each one's state. Older releases want none."""
-        wanted = hasattr(self._cache, "get_recurrent_states_to_keep")
-        return self._cache.get_recurrent_states_to_keep(self._index) if wanted else 0
+        return states_to_record(self._cache, self._index)
 
     def keep_recurrent_states(self, states: list[Tensor]) -> None:
         if states[-1] is not self._layer.recurrent_states[0]:
