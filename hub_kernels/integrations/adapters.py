@@ -15,6 +15,8 @@ class Adapter(NamedTuple):
     module: str
     # Used only if `enable` gets a model and the kernel's name. It is for torch's layers, and needs no transformers.
     on_request: bool = False
+    # For experts that read no config. A name that was given as `experts_implementation` overrules `enable()`.
+    follows_name: bool = False
 
     def load(self) -> Callable[["nn.Module"], "Plan | None"]:
         recognise: Callable[[nn.Module], Plan | None] = import_module(self.module, __package__).recognise
@@ -25,6 +27,7 @@ class Adapter(NamedTuple):
 ADAPTERS = (
     Adapter("", ".packing.adapter"),
     Adapter("moe", ".moe.forward"),
+    Adapter("moe", ".moe.blocks", follows_name=True),
     Adapter("mra", ".mra.adapter"),
     Adapter("ssm", ".ssm.adapter"),
     Adapter("gemm", ".loss.head"),

@@ -40,13 +40,14 @@ def _hook_torch() -> None:
 
 def _send_slot(slot: Slot) -> tuple[Any, ...]:
     module = slot.module()
-    return _receive_slot, (module, slot.chosen, slot.plan and module is not None and (slot.plan.owner or type(module)))
+    owner = None if slot.plan is None or module is None else slot.plan.owner or type(module)
+    return _receive_slot, (module, slot.chosen, slot.named, owner)
 
 
-def _receive_slot(module: nn.Module | None, chosen: frozenset[Adapter], owner: type | None) -> Slot:
+def _receive_slot(module: nn.Module | None, chosen: frozenset[Adapter], named: bool | None, owner: type | None) -> Slot:
     """The module is still empty, so it is recognised at its first call."""
     install()
-    slot = Slot(module, chosen)
+    slot = Slot(module, chosen, named)
     if owner:
         slot.run, slot.site = _first_call, wrap_forward(owner)
     return slot

@@ -63,6 +63,12 @@ def is_named_otherwise(module: nn.Module) -> bool:
     return is_experts(module) and name_of(module) != OURS
 
 
+def is_ours_asked_for(module: nn.Module) -> bool | None:
+    """Whether the name that was given for a module's config is ours. None if there is no such name."""
+    name = getattr(vars(module).get("config"), _ATTRIBUTE, None)
+    return name == OURS if isinstance(name, Name) and name.origin == "asked" else None
+
+
 def switchable_configs(modules: Iterable[nn.Module]) -> list[Any]:
     """The configs that the experts among these modules read, except those that quantised experts read too."""
     experts = list(filter(is_experts, modules))

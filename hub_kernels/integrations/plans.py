@@ -43,9 +43,10 @@ class Plan:
 class Slot:
     """One module's part of the switch. It follows the module through `copy.deepcopy`, and is never saved."""
 
-    def __init__(self, module: nn.Module | None, chosen: frozenset[Adapter]) -> None:
+    def __init__(self, module: nn.Module | None, chosen: frozenset[Adapter], named: bool | None = None) -> None:
         self.module: Callable[[], nn.Module | None] = (lambda: None) if module is None else weakref.ref(module)
         self.chosen = chosen
+        self.named = named  # whether the experts implementation that was asked for, if any, is ours
         self.parent: Slot | None = None
         self.stale = True  # the module, or one inside it, has to be recognised again
         self.plans: tuple[Plan, ...] = ()
@@ -55,6 +56,9 @@ class Slot:
         self.is_whole = False  # no subclass or other plan adds to `plan`
         self.stock_calls: dict[str, None] = {}
         _slots[id(self)] = self
+
+    def uses(self, adapter: Adapter) -> bool:
+        return self.named if adapter.follows_name and self.named is not None else adapter in self.chosen
 
     def mark_stale(self) -> None:
         self.stale = True
@@ -78,7 +82,7 @@ class Slot:
     note._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self)(memo.get(id(self.module())), self.chosen)
+        twin = memo[id(self)] = type(self)(memo.get(id(self.module())), self.chosen, self.named)
         twin.parent, twin.stale = copy.deepcopy(self.parent, memo), self.stale
         twin.plans, twin.plan, twin.site, twin.run = self.plans, self.plan, self.site, self.run
         twin.is_whole = self.is_whole

@@ -77,7 +77,7 @@ def stand_in(module: nn.Module, members: Mapping[str, Any]) -> Any:
     nn.Module.__init__(twin)
     del twin.training
     missing = {name: None for name, one in (module._parameters | module._buffers).items() if one is None}
-    vars(twin).update(settings_of(module), **missing, **members)
+    vars(twin).update({**settings_of(module), **missing, **members})
     return twin
 
 

@@ -79,7 +79,7 @@ def _status(module: nn.Module, adapters: list[Adapter]) -> tuple[str | None, str
     if plans:
         return None, plans[0].reason
     for adapter in adapters:
-        is_off = adapter.kernel and not (slot and adapter in slot.chosen)
+        is_off = adapter.kernel and not (slot and slot.uses(adapter))
         if is_off and (found := switch.recognise(module, [adapter])):
             return None, _why_unchosen(adapter, found[0])
     return None, NO_KERNEL

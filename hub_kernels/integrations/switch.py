@@ -33,7 +33,7 @@ def turn_on(model: nn.Module | None, adapters: frozenset[Adapter]) -> None:
     global _everywhere
     if model is None:
         _everywhere |= adapters
-    modules = _choose(model, lambda chosen: chosen | adapters)
+    modules = _choose(model, lambda chosen: chosen | adapters, of_experts=_has(adapters, "moe"))
     if _has(adapters, "moe"):
         experts_name.switch_on(modules, only_defaults=model is None)
 
@@ -44,7 +44,7 @@ def turn_off(model: nn.Module | None) -> None:
         _everywhere = _NONE
     slots = all_slots() if model is None else filter(None, map(slot_of, model.modules()))
     farewells = {slot.plan.on_disable for slot in slots if slot.plan and slot.plan.on_disable}
-    experts_name.switch_off(_choose(model, lambda chosen: _NONE), everywhere=model is None)
+    experts_name.switch_off(_choose(model, lambda chosen: _NONE, of_experts=True), everywhere=model is None)
     for farewell in farewells:
         farewell()
 
@@ -100,13 +100,17 @@ def _has(adapters: frozenset[Adapter], kernel: str) -> bool:
 _recogniser = cache(Adapter.load)
 
 
-def _choose(model: nn.Module | None, change: Callable[[frozenset[Adapter]], frozenset[Adapter]]) -> list[nn.Module]:
+def _choose(
+    model: nn.Module | None, change: Callable[[frozenset[Adapter]], frozenset[Adapter]], *, of_experts: bool
+) -> list[nn.Module]:
     """Change the choice of a model's modules, or of all that are known. Returns those modules."""
 
     def choose() -> list[nn.Module]:
         slots = all_slots() if model is None else _adopt(model, _everywhere)
         for slot in slots:
             slot.chosen = change(slot.chosen)
+            if of_experts and model is not None:
+                slot.named = None
             slot.mark_stale()
         modules = [module for slot in slots if (module := slot.module()) is not None]
         for module in modules:
@@ -135,8 +139,12 @@ def _adopt(model: nn.Module, start: frozenset[Adapter]) -> list[Slot]:
 
     def visit(module: nn.Module, parent: Slot | None, inherited: frozenset[Adapter]) -> None:
         slot = slot_of(module)
-        if slot is None or slot.module() is not module:
-            slot = vars(module)["_kernel_slot"] = Slot(module, inherited if slot is None else slot.chosen)
+        if slot is None:
+            named = experts_name.is_ours_asked_for(module)
+            slot = Slot(module, inherited, parent.named if parent and named is None else named)
+        elif slot.module() is not module:
+            slot = Slot(module, slot.chosen, slot.named)
+        vars(module)["_kernel_slot"] = slot
         seen[module], slot.parent = slot, parent or slot.parent
         if slot.stale:
             slot.mark_stale()
@@ -160,7 +168,7 @@ def _plan_tree(module: nn.Module, seen: set[nn.Module]) -> None:
     seen.add(module)
     for child in module.children():
         _plan_tree(child, seen)
-    _follow(module, slot, recognise(module, (adapter for adapter in ADAPTERS if adapter in slot.chosen)))
+    _follow(module, slot, recognise(module, filter(slot.uses, ADAPTERS)))
     slot.stale = any(slot_of(child) is None for child in module.children())
 
 

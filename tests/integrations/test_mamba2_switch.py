@@ -142,7 +142,7 @@ late = stock("bamba")
 with mock.patch.object(hub_kernels.ops, "mimo_scan", wraps=hub_kernels.ops.mimo_scan) as spy:
     assert error(early(ids).logits, expected) < 1e-5 and error(offloaded(ids).logits, expected) < 1e-5
     late(ids)
-print(spy.call_count, *(kernel.origin for kernel in hub_kernels.loaded()))
+print(spy.call_count, *{kernel.origin for kernel in hub_kernels.loaded()})
 """
 
 

@@ -124,11 +124,10 @@ def test_composite_model(calls):
     assert model.get_experts_implementation() == stock
 
 
-@pytest.mark.parametrize("config_class", ["LlamaConfig", "JetMoeConfig", "Llama4TextConfig"])
-def test_dense_models_and_other_families_are_untouched(config_class, calls):
+def test_dense_models_have_no_experts_to_switch(calls):
     def build():
         torch.manual_seed(0)
-        return AutoModelForCausalLM.from_config(tiny_config(getattr(transformers, config_class))).eval()
+        return AutoModelForCausalLM.from_config(tiny_config(transformers.LlamaConfig)).eval()
 
     stock = build()
     expected = stock(tokens()).logits
