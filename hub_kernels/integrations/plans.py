@@ -29,6 +29,7 @@ class Plan:
         covers: the names of the children whose work `run` does itself, which `report` leaves out.
         settings: what a parent's adapter needs to know, to do this layer's work itself.
         on_disable: is called once when `disable` has taken layers off this plan.
+        for_training: few calls outside training need the kernel, so it isn't built ahead for a model in eval mode.
     """
 
     kernel: str
@@ -38,6 +39,7 @@ class Plan:
     covers: tuple[str, ...] = ()
     settings: Any = None
     on_disable: Callable[[], None] | None = None
+    for_training: bool = False
 
 
 class Slot:
@@ -69,10 +71,11 @@ class Slot:
         """Those of the whole model that this module is part of."""
         if self.parent is not None and self.parent.module() is not None:
             return self.parent.kernels_of_model()
-        model = self.module()
-        modules = () if model is None else (one for one in model.modules() if not is_named_otherwise(one))
-        slots = filter(None, map(slot_of, modules))
-        return sorted({plan.kernel for slot in slots for plan in slot.plans if plan.run and plan.kernel})
+        if (model := self.module()) is None:
+            return []
+        slots = filter(None, (slot_of(one) for one in model.modules() if not is_named_otherwise(one)))
+        plans = (plan for slot in slots for plan in slot.plans if model.training or not plan.for_training)
+        return sorted({plan.kernel for plan in plans if plan.run and plan.kernel})
 
     def note(self, reason: str) -> bool:
         self.stock_calls[reason] = None

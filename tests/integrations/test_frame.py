@@ -248,6 +248,7 @@ def test_a_models_first_op_loads_all_its_kernels(adapt, monkeypatch, compiled):
 
     def recogniser(module):
         plans = {nn.Embedding: Plan("first", first_op), llama.LlamaMLP: Plan("second", doubled)}
+        plans[llama.LlamaRMSNorm] = Plan("for a loss", doubled, for_training=True)
         return plans.get(type(module), Plan("unused", reason="too wide"))
 
     monkeypatch.setattr(loader, "get_kernel", lambda name, device: SEEN.append(name) or sys)

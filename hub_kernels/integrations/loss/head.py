@@ -22,7 +22,7 @@ def recognise(module: Any) -> Plan | None:
         return None
     head = module.get_output_embeddings()
     name = next((name for name, child in module.named_children() if child is head), None)
-    return None if name is None else Plan("gemm", partial(_run, name), covers=(name,))
+    return None if name is None else Plan("gemm", partial(_run, name), covers=(name,), for_training=True)
 
 
 def _run(name: str, model: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
