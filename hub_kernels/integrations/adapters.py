@@ -26,6 +26,7 @@ class Adapter(NamedTuple):
 # Where several recognise one layer, each gets the next in place of the stock `forward`.
 ADAPTERS = (
     Adapter("", ".packing.adapter"),
+    Adapter("attention", ".attention.adapter"),
     Adapter("moe", ".moe.forward"),
     Adapter("moe", ".moe.blocks", follows_name=True),
     Adapter("mra", ".mra.adapter"),

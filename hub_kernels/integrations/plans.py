@@ -30,6 +30,9 @@ class Plan:
         settings: what a parent's adapter needs to know, to do this layer's work itself.
         on_disable: is called once when `disable` has taken layers off this plan.
         for_training: few calls outside training need the kernel, so it isn't built ahead for a model in eval mode.
+        obstacle: in place of `run`, for a layer that keeps its `forward`, and reaches the kernel through a function
+            that asks `has_plan`. `report` calls it with the layer, and gets why the layer doesn't do so now, or "".
+            Such a plan has a row of its own there, beside that of the layer's `forward`.
     """
 
     kernel: str
@@ -40,6 +43,10 @@ class Plan:
     settings: Any = None
     on_disable: Callable[[], None] | None = None
     for_training: bool = False
+    obstacle: Callable[[Any], str] | None = None
+
+    def runs(self, module: nn.Module) -> bool:
+        return self.run is not None if self.obstacle is None else not self.obstacle(module)
 
 
 class Slot:
@@ -56,7 +63,7 @@ class Slot:
         self.site = ""  # names the wrapped `forward` that calls `run`
         self.run: Any = None
         self.is_whole = False  # no subclass or other plan adds to `plan`
-        self.stock_calls: dict[str, None] = {}
+        self.stock_calls: dict[str, str] = {}  # for each reason, the `kernel` of `note_stock_call`
         _slots[id(self)] = self
 
     def uses(self, adapter: Adapter) -> bool:
@@ -73,12 +80,12 @@ class Slot:
             return self.parent.kernels_of_model()
         if (model := self.module()) is None:
             return []
-        slots = filter(None, (slot_of(one) for one in model.modules() if not is_named_otherwise(one)))
-        plans = (plan for slot in slots for plan in slot.plans if model.training or not plan.for_training)
-        return sorted({plan.kernel for plan in plans if plan.run and plan.kernel})
+        slots = {one: slot for one in model.modules() if (slot := slot_of(one)) and not is_named_otherwise(one)}
+        plans = (plan for one, slot in slots.items() for plan in slot.plans if plan.runs(one))
+        return sorted({plan.kernel for plan in plans if plan.kernel and (model.training or not plan.for_training)})
 
-    def note(self, reason: str) -> bool:
-        self.stock_calls[reason] = None
+    def note(self, reason: str, kernel: str) -> bool:
+        self.stock_calls[reason] = kernel
         return True
 
     # Dynamo calls such a method for real, and the graph holds nothing of it.
@@ -116,14 +123,22 @@ def plan_of(module: Any) -> Plan | None:
     return None if slot is None else slot.plan
 
 
+def has_plan(module: Any, plan: Plan) -> bool:
+    slot = module._kernel_slot
+    return slot is not None and any(one is plan for one in slot.plans)
+
+
 def plan_if_skippable(module: Any) -> Plan | None:
     """The plan of a child whose work a parent may do without calling it. Ask at each call, since hooks come and go."""
     slot = module._kernel_slot
     return None if slot is None or not slot.is_whole or is_hooked(module) else slot.plan
 
 
-def note_stock_call(module: Any, reason: str) -> None:
-    """For a `run` that hands a call to stock code. `report` shows each reason once, so keep sizes out of it."""
+def note_stock_call(module: Any, reason: str, kernel: str = "") -> None:
+    """For a `run` that hands a call to stock code. `report` shows each reason once, so keep sizes out of it.
+
+    Only a plan with an `obstacle` names its `kernel`.
+    """
     slot = module._kernel_slot
     if slot is not None:
-        slot.note(reason)
+        slot.note(reason, kernel)

@@ -46,12 +46,16 @@ def _count(model: nn.Module, adapters: list[Adapter]) -> Counter[tuple[str, str 
     counts: Counter[tuple[str, str | None, str]] = Counter()
     covered: set[nn.Module] = set()
     for module in model.modules():
+        slot = slot_of(module)
+        indirect = [(plan.kernel, plan.obstacle(module)) for plan in slot.plans if plan.obstacle] if slot else []
+        for name, why in indirect:
+            counts[type(module).__name__, None if why else name, why or _some_calls(module, name)] += 1
         kernel, reason = _status(module, adapters)
-        if kernel is not None and (slot := slot_of(module)) and slot.plan:
+        if kernel is not None and slot and slot.plan:
             covered.update(child for name, child in module.named_children() if name in slot.plan.covers)
         if module in covered:
             covered.update(module.children())
-        elif reason != NO_KERNEL or _is_leaf(module):
+        elif reason != NO_KERNEL or (_is_leaf(module) and not indirect):
             counts[type(module).__name__, kernel, reason] += 1
     return counts
 
@@ -63,7 +67,7 @@ def _is_leaf(module: nn.Module) -> bool:
 
 def _status(module: nn.Module, adapters: list[Adapter]) -> tuple[str | None, str]:
     slot = slot_of(module)
-    plans = [plan for plan in slot.plans if plan.kernel] if slot else []
+    plans = [plan for plan in slot.plans if plan.kernel and not plan.obstacle] if slot else []
     running = next((plan for plan in plans if plan.run), None)
     kernel = running.kernel if running else None
     if experts_name.is_experts(module) and not experts_name.is_quantised(module):
@@ -75,17 +79,25 @@ def _status(module: nn.Module, adapters: list[Adapter]) -> tuple[str | None, str
     if kernel is not None and is_bypassed(module):
         return None, "its forward has been replaced"
     if kernel is not None:
-        return kernel, f"some calls: {'; '.join(slot.stock_calls)}" if slot and slot.stock_calls else ""
+        return kernel, _some_calls(module)
     if plans:
         return None, plans[0].reason
     for adapter in adapters:
         is_off = adapter.kernel and not (slot and slot.uses(adapter))
-        if is_off and (found := switch.recognise(module, [adapter])):
-            return None, _why_unchosen(adapter, found[0])
+        if is_off and (found := switch.recognise(module, [adapter])) and found[0].kernel:
+            return None, _why_stock(found[0], module) or _how_to_enable(adapter)
     return None, NO_KERNEL
 
 
-def _why_unchosen(adapter: Adapter, plan: Plan) -> str:
-    if plan.run is None:
-        return plan.reason
+def _some_calls(module: nn.Module, kernel: str = "") -> str:
+    slot = slot_of(module)
+    reasons = [reason for reason, noted in slot.stock_calls.items() if noted == kernel] if slot else []
+    return f"some calls: {'; '.join(reasons)}" if reasons else ""
+
+
+def _why_stock(plan: Plan, module: nn.Module) -> str:
+    return plan.obstacle(module) if plan.obstacle else "" if plan.run else plan.reason
+
+
+def _how_to_enable(adapter: Adapter) -> str:
     return f"not enabled: call enable(model{f', kernels=[{adapter.kernel!r}]' if adapter.on_request else ''})"

@@ -6,21 +6,18 @@ kind, comes from a function in `AttentionMaskInterface`. We wrap those, and narr
 
 from collections.abc import Callable
 from functools import wraps
-from threading import get_ident
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from transformers import AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, flash_attention_mask
 
 from ...packing import Packing
+from ..during import DuringCall
 from ..plans import Forward
 
-# No argument leads from a model to these functions. So each thread that is inside a model with packed sequences has the
-# config and the packing here. Dynamo can trace neither a thread's id nor a context variable, and has the key None.
-_running: dict[int | None, tuple[Any, Packing]] = {}
+_running: DuringCall[tuple[Any, Packing]] = DuringCall()  # the config and the packing
 
 
 def hook_masks() -> None:
@@ -30,33 +27,28 @@ def hook_masks() -> None:
             AttentionMaskInterface.register(name, _narrowing(make))
 
 
+def hook_under_narrowing(name: str, stock: Forward, hook: Forward) -> None:
+    """Give the narrowed requests to `hook` in place of `stock`, unless a program has registered another function."""
+    hook_masks()
+    if getattr(AttentionMaskInterface._global_mapping[name], "__wrapped__", None) is stock:
+        AttentionMaskInterface.register(name, _narrowing(hook))
+
+
 def takes_masks(config: Any) -> bool:
     """An engine such as vLLM brings attention that has no mask, and knows its sequences."""
     return config._attn_implementation in ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
 
 
 def call_with_masks(packing: Packing, stock: Forward, model: Any, keywords: dict[str, Any]) -> Any:
-    if is_dynamo_compiling():
-        key = None
-    else:
-        key = get_ident()
+    if not is_dynamo_compiling():
         hook_masks()  # An implementation may have been registered since.
-    _running[key] = (model.config, packing)
-    try:
-        return stock(model, **keywords)
-    finally:
-        _running.pop(key, None)
-
-
-@torch.compiler.disable
-def _of_this_thread() -> tuple[Any, Packing] | None:
-    return _running.get(get_ident())
+    return _running.call((model.config, packing), stock, model, **keywords)
 
 
 def _narrowing(make: Any) -> Callable[..., Any]:
     @wraps(make)
     def make_mask(*args: Any, **kwargs: Any) -> Any:
-        if _running and (entry := _running[None] if None in _running else _of_this_thread()):
+        if (entry := _running.get()) is not None:
             kwargs = _narrowed(kwargs, *entry)
         return make(*args, **kwargs)
 

@@ -21,7 +21,8 @@ _library = torch.library.Library(add_op_namespace_prefix("").removesuffix("::"),
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *settings: Any) -> tuple[Tensor, ...]:
     scores = Scores(*settings)
-    return native.add_sinks(*(flash if flash.takes(q, scores) else blocks).forward(q, k, v, scores), sinks)
+    out, lse = (flash if flash.takes(q, scores) else blocks).forward(q, k, v, scores)
+    return native.add_sinks(out, lse, sinks)
 
 
 def _backward(

@@ -1,0 +1,1 @@
+"""Runs attention with sinks on the `attention` kernel, in place of eager attention."""
