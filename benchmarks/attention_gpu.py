@@ -4,24 +4,41 @@
     python benchmarks/attention_gpu.py --lengths 512 8192
 
 Times are in milliseconds, with a cold L2. "Both" is forward plus backward, and its memory is the peak in MiB.
-Stock's mask is made beforehand, and costs it no time.
+Stock's mask is made beforehand, and costs it no time. Two more tables time decoding and other small calls, and
+the backends that torch has for a layer without a window.
 """
 
 import argparse
+import math
 import os
 import sys
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from gpu_timing import Call, cold_ms, peak_mib, row
+import torch.nn.functional as F
+from gpu_timing import Call, cold_ms, peak_mib, row, wall_ms
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 from hub_kernels import ops
 
 HEADS, KEY_HEADS, HEAD_SIZE, WINDOW, SEQUENCES = 64, 8, 64, 128, 8
+SMALL_CALLS = (
+    (1, 1, 128),
+    (1, 1, 4096),
+    (8, 1, 128),
+    (8, 1, 1024),
+    (8, 1, 4096),
+    (1, 16, 16),
+    (4, 128, 128),
+    (4, 384, 384),
+)
+
+random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
 def patterns(length: int) -> dict[str, tuple[dict[str, Any], Tensor]]:
@@ -46,6 +63,59 @@ def training_step(forward: Any, leaves: list[Tensor], grad_out: Tensor) -> Call:
     return lambda: torch.autograd.grad(forward(), leaves, grad_out)
 
 
+def operands(batch: int, queries: int, keys: int) -> list[Tensor]:
+    """Laid out as in a model: the queries by tokens, and what comes from a cache by heads."""
+    q = random(batch, queries, HEADS, HEAD_SIZE).transpose(1, 2)
+    return [q, *(random(batch, KEY_HEADS, keys, HEAD_SIZE) for _ in range(2)), random(HEADS)]
+
+
+def additive(seen: Tensor) -> Tensor:
+    return torch.where(seen, random(()).zero_(), torch.finfo(torch.bfloat16).min)
+
+
+def difference(ours: Tensor, theirs: Tensor) -> float:
+    return float((ours.float() - theirs).norm() / theirs.float().norm())
+
+
+def prompts(lengths: list[int]) -> None:
+    row("length", "keys", "difference", "forward: stock", "ours", "both: stock", "ours", "memory: stock", "ours")
+    for length in lengths:
+        leaves = [leaf.requires_grad_() for leaf in operands(1, length, length)]
+        grad_out = torch.randn_like(leaves[0])
+        for name, (options, seen) in patterns(length).items():
+            sides = partial(stock, *leaves, additive(seen)), partial(ops.sink_attention, *leaves, **options)
+            with torch.no_grad():
+                forward = [difference(sides[1](), sides[0]()), *map(cold_ms, sides)]
+            steps = [training_step(side, leaves, grad_out) for side in sides]
+            row(length, name, *forward, *map(cold_ms, steps), *(round(peak_mib(step)) for step in steps))
+
+
+def small_calls() -> None:
+    """They decide below which size the adapter keeps stock code for padded batches."""
+    row("batch", "queries", "keys", "log2 of the values written", "on the clock: stock", "ours", "ours, padded")
+    for batch, queries, keys in SMALL_CALLS:
+        given, tokens = operands(batch, queries, keys), torch.arange(keys, device="cuda").repeat(batch, 1) > 2
+        sides = [partial(stock, *given, additive(tokens[:, None, None]))]
+        sides += [partial(ops.sink_attention, *given, key_mask=mask) for mask in (None, tokens)]
+        written = math.log2(batch * HEADS * keys * (queries + HEAD_SIZE))
+        row(batch, queries, keys, written, *(wall_ms(side, 50) for side in sides))
+
+
+def backends(lengths: list[int]) -> None:
+    """Causal attention with no sinks or window. cuDNN makes a plan for each new length, which the last column times."""
+    row("length", "torch's backend", "forward", "both", "forward at a new length")
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    for length, backend in product(lengths, (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION)):
+        leaves = [leaf.requires_grad_() for leaf in operands(1, length, length)[:3]]
+        forward, new = partial(attend, *leaves), partial(attend, *operands(1, length + 8, length + 8)[:3])
+        step = training_step(forward, leaves, torch.randn_like(leaves[0]))
+        with sdpa_kernel(backend):
+            try:
+                row(length, backend.name, cold_ms(forward), cold_ms(step), wall_ms(new, 1))
+            except RuntimeError as error:
+                row(length, backend.name, str(error).splitlines()[0])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", nargs="+", type=int, default=[256, 4096])
@@ -54,21 +124,10 @@ def main() -> None:
         sys.exit("expected an NVIDIA GPU, found none")
     os.environ["HUB_KERNELS_STRICT"] = "1"
     torch.manual_seed(0)
-    random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    row("length", "keys", "difference", "forward: stock", "ours", "both: stock", "ours", "memory: stock", "ours")
-    for length in lengths:
-        leaves = [random(1, heads, length, HEAD_SIZE) for heads in (HEADS, KEY_HEADS, KEY_HEADS)] + [random(HEADS)]
-        leaves, grad_out = [leaf.requires_grad_() for leaf in leaves], random(1, length, HEADS, HEAD_SIZE)
-        for name, (options, seen) in patterns(length).items():
-            mask = torch.where(seen, grad_out.new_zeros(()), torch.finfo(torch.bfloat16).min)
-            sides = partial(stock, *leaves, mask), partial(ops.sink_attention, *leaves, **options)
-            with torch.no_grad():
-                theirs, ours = (side().float() for side in sides)
-                forward = [cold_ms(side) for side in sides]
-            steps = [training_step(side, leaves, grad_out.transpose(1, 2)) for side in sides]
-            difference = float((ours - theirs).norm() / theirs.norm())
-            row(length, name, difference, *forward, *map(cold_ms, steps), *(round(peak_mib(step)) for step in steps))
+    prompts(lengths)
+    small_calls()
+    backends(lengths)
 
 
 if __name__ == "__main__":
