@@ -108,6 +108,73 @@ NORM = [
     ({"eps": None}, TypeError, "eps as a number, got NoneType"),
 ]
 
+RMS_NORM = [
+    ({"x": lambda x: x[0, 0, 0]}, ValueError, "at least one axis"),
+    ({"weight": lambda weight: weight[:64]}, ValueError, "as long as x's last axis"),
+    ({"eps": None}, TypeError, "eps as a number, got NoneType"),
+    ({"weight_offset": torch.ones(())}, TypeError, "weight_offset as a number, got Tensor"),
+]
+GATED_NORM = [
+    *(({"groups": groups}, ValueError, "groups that divides the width 192") for groups in (0, 5, 3.0)),
+    ({"gate_activation": "gelu"}, ValueError, "'silu' or 'sigmoid', got 'gelu'"),
+]
+ADDED_NORM = [
+    ({"residual": None}, TypeError, "residual as a tensor .* got NoneType"),
+    ({"scale": torch.ones(())}, TypeError, "scale as a number, got Tensor and Tensor"),
+]
+GATE = [
+    ({"gate": lambda gate: gate[..., 1:], "up": None}, ValueError, "of an even size if it holds up too"),
+    (each("gate up", lambda x: x[0, 0, 0]), ValueError, "with a last axis"),
+    ({"up": lambda up: up.half()}, TypeError, "up in bfloat16, got torch.float16"),
+    ({"activation": "swiglu"}, ValueError, "one of the activations .*silu.* got 'swiglu'; .*yourself"),
+    ({"activation": torch.tanh}, TypeError, "a name or a ClampedGate, got builtin"),
+    ({"activation": (7.0, 1.0)}, TypeError, "a name or a ClampedGate, got tuple"),
+    ({"activation": ClampedGate(0.0)}, ValueError, "positive limit"),
+]
+ROPE = [
+    ({"pairing": "half"}, ValueError, "a pairing among .* got 'half'"),
+    *(({"head_axis": axis}, ValueError, "head_axis of 1 or 2") for axis in (0, -2, 1.0)),
+    *(({"rotary_dim": size}, ValueError, "even rotary_dim from 2 to the head's 32") for size in (0, 15, 34, 16.0)),
+    (each("cos sin", lambda table: table[..., :8]), ValueError, "give rotary_dim"),
+    (each("cos sin", huge(0, 3)), ValueError, r"cos of shape \[2 or 1, 21, 32 or 16\]"),
+    ({"k": lambda k: k.half()}, TypeError, "expected k in torch.bfloat16, got torch.float16"),
+    ({"sin": lambda sin: sin.float()}, TypeError, "expected sin in torch.bfloat16, got torch.float32"),
+    ({"eps": None}, ValueError, "expected eps and q with q_weight"),
+    ({"k": None}, ValueError, "expected eps and k with k_weight"),
+    ({"eps": "1e-6"}, TypeError, "eps as a number, got str"),
+]
+ROUTE = [
+    *(({"top_k": count}, ValueError, "top_k from 1 to the 24 experts on offer") for count in (0, 25)),
+    ({"top_k": 2.0}, TypeError, "as integers"),
+    ({"group_top": 2.0}, TypeError, "as integers"),
+    ({"scale": None}, TypeError, "scale as a number"),
+    ({"score": "relu"}, ValueError, "a score among .* got 'relu'"),
+    ({"dtype": torch.int32}, ValueError, "a floating dtype, got .* torch.int32"),
+    ({"groups": 7}, ValueError, "groups that divides 64, got 3 of 7"),
+    *(({"top_groups": count}, ValueError, f"got {count} of 8") for count in (0, 9)),
+    ({"group_top": 3}, ValueError, "group_top of 1 or 2"),
+    ({"groups": 64, "top_groups": 8}, ValueError, "at most a group's size"),
+]
+CROSS_ENTROPY = [
+    ({"labels": lambda labels: labels.float()}, TypeError, "give the classes' ids"),
+    ({"labels": lambda labels: labels[1:]}, ValueError, "one label for each token"),
+    ({"labels": lambda labels: labels.abs() + 6000}, ValueError, "expected labels from 0 to"),
+    ({"ignore_index": None}, TypeError, "ignore_index as a 64-bit integer"),
+    ({"ignore_index": 2**63}, TypeError, "ignore_index as a 64-bit integer"),
+    ({"reduction": "batchmean"}, ValueError, "got 'batchmean'"),
+    *(({"label_smoothing": share}, ValueError, "label_smoothing from 0 to 1") for share in (-0.1, 1.1, math.nan)),
+    ({"scale": math.inf}, ValueError, "a finite scale"),
+    ({"scale": torch.ones(())}, TypeError, "scale as a number"),
+    *(({"cap": cap}, ValueError, "a positive, finite cap or None") for cap in (0, -1.0, math.inf)),
+]
+HEAD = [
+    ({"x": lambda x: x[0, 0]}, ValueError, "got a scalar"),
+    ({"weight": lambda weight: weight.T}, ValueError, "as nn.Linear stores it"),
+    ({"weight": lambda weight: weight.float()}, TypeError, "cast it like x, or use autocast"),
+    ({"weight": lambda weight: weight[:0]}, ValueError, r"1 to 2\^30 classes"),
+    *(({"chunk_size": size}, ValueError, "chunk_size as a positive integer") for size in (0, 1.5)),
+]
+
 SELECTIVE = [
     ({"dt": None}, TypeError, "expected dt as a tensor"),
     ({"omega": lambda omega: torch.cat([omega] * 3, -1)}, ValueError, "at most 16 angles for 32 states, got 24"),
@@ -144,6 +211,13 @@ REFUSALS = {
     ("scatter", 8): [({"B_num_block": -1}, ValueError, "B_num_block of at least 0")],
     ("sink_attention", 2): SINKS,
     ("layer_norm", 0): NORM,
+    ("rms_norm", 9): RMS_NORM + GATED_NORM,
+    ("add_rms_norm", 10): RMS_NORM + ADDED_NORM,
+    ("gated_activation", 11): GATE,
+    ("rope", 13): ROPE,
+    ("route", 16): ROUTE,
+    ("cross_entropy", 17): [*CROSS_ENTROPY, ({"logits": lambda x: x[..., :0]}, ValueError, "at least one class")],
+    ("linear_cross_entropy", 7): CROSS_ENTROPY + HEAD,
     ("mimo_scan", 1): SELECTIVE + PACKED,
     ("mimo_step", 2): SELECTIVE + STEP,
 }
@@ -151,6 +225,13 @@ REFUSALS = {
 # A native op: the place of an argument, its change, and the message.
 NATIVE_REFUSALS = {
     "experts": [(7, lambda activation: 99, "unknown activation 99")],
+    "rms_norm": [(5, lambda groups: 0, "equal groups"), (6, lambda gating: 9, "a gate and one of the numbers")],
+    "gated_activation": [(2, lambda activation: 99, "unknown activation 99")],
+    "rope": [(4, lambda pairing: 3, "a pairing"), (5, lambda turned: 34, "even sizes"), (6, lambda axis: 3, "1 or 2")],
+    "norm_rope": [(7, lambda turned: 30, "expected cos")],
+    "route": [(2, lambda top_k: 33, "at most 32 choices"), (6, lambda groups: 7, "equal groups")],
+    "cross_entropy": [(0, lambda logits: logits[:0], "at least one element")],
+    "head_loss": [(9, lambda chunk: 0, "at least 1 token")],
     "select": [(3, lambda count: -2, "at least 0")],
     "summarize": [(0, huge(3, 136), "head size of at most 128")],
     "softmax": [

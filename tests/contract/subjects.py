@@ -15,6 +15,17 @@ from hub_kernels.verification import Example, directions, is_inexact, largest_er
 from ..harness import reference_package
 
 SHORT = 21
+CONSTANTS = {"route": "bias"}  # the floating-point keyword arguments that have no gradient
+
+
+class Arguments(Example):
+    @property
+    def variables(self):
+        constant = self.kwargs.get(CONSTANTS.get(self.op))
+        return [tensor for tensor in super().variables if tensor is not constant]
+
+    def is_variable(self, tensor):
+        return any(tensor is variable for variable in self.variables)
 
 
 class Call(NamedTuple):
@@ -52,10 +63,10 @@ class Subject:
     def example(self, length=SHORT, seed=0, device=None):
         torch.manual_seed(seed)
         calls = self.kernel.example_calls(torch.device(device or self.device), length)
-        return Example(*next(itertools.islice(calls, self.call.number, None)))
+        return Arguments(*next(itertools.islice(calls, self.call.number, None)))
 
     def cotangents(self, example):
-        return directions(example.results(self.function)[0]) if self.call.has_gradient else None
+        return directions(inexact(example.results(self.function)[0])) if self.call.has_gradient else None
 
     def outcome(self, example, function=None, cotangents=None):
         """All that a call shows: its results, its arguments afterwards and its gradients."""
@@ -64,18 +75,23 @@ class Subject:
         return [*results, *arguments, *(example.gradients(function, cotangents) if self.call.has_gradient else [])]
 
 
+def inexact(results):
+    """Those that can have a gradient, as ids can't."""
+    return tuple(filter(is_inexact, results))
+
+
 def as_function(example, function):
-    """A function of the example's variables alone, which returns a tuple of tensors."""
+    """A function of the example's variables alone, which returns a tuple of its inexact results."""
 
     def call(*variables):
-        return tuple(with_variables(example, variables).call(function))
+        return inexact(with_variables(example, variables).call(function))
 
     return call
 
 
 def with_variables(example, variables):
     values = iter(variables)
-    return example.map(lambda tensor: next(values) if is_inexact(tensor) else tensor)
+    return example.map(lambda tensor: next(values) if example.is_variable(tensor) else tensor)
 
 
 def with_tensor(example, place, value):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from hub_kernels.verification import directions, is_inexact, widen
+from hub_kernels.verification import directions, widen
 
-from .subjects import as_function, assert_close, mix, with_tensor
+from .subjects import as_function, assert_close, inexact, mix, with_tensor
 
 
 def by_dual_tensors(function, variables, tangents):
@@ -64,7 +64,9 @@ def test_an_argument_that_is_computed_from_another(differentiable, fallbacks):
         first, *others = example.variables
         first = first.detach().requires_grad_()
         link = (first - first.detach()).real.flatten()[0]
-        results = as_function(example, differentiable.function)(first, *(other + link for other in others))
+        # Along a direction, since the plain sum of a gradient may be zero but for its rounding errors.
+        linked = [other + link * direction for other, direction in zip(others, directions(others, 1), strict=True)]
+        results = as_function(example, differentiable.function)(first, *linked)
         return torch.autograd.grad(results, first, directions(results), create_graph=create_graph)
 
     assert_close(gradient(True), gradient(False), example)
@@ -74,7 +76,7 @@ def test_func_grad(differentiable, fallbacks):
     example = differentiable.example()
     wide = example.widened()
     results, pull_back = torch.func.vjp(as_function(example, differentiable.function), *example.variables)
-    expected = [*wide.call(differentiable.reference), *wide.gradients(differentiable.reference)]
+    expected = [*inexact(wide.call(differentiable.reference)), *wide.gradients(differentiable.reference)]
     assert_close([*results, *pull_back(tuple(directions(results)))], expected, example)
     assert fallbacks
 
@@ -114,8 +116,8 @@ def test_vmap_over_each_argument_alone(differentiable, fallbacks):
 def test_gradients_of_each_sample(differentiable, fallbacks):
     examples = [differentiable.example(seed=seed) for seed in range(2)]
     call, cotangents = over_tensors(examples[0], differentiable.function), differentiable.cotangents(examples[0])
-    places = tuple(place for place, tensor in enumerate(examples[0].tensors) if is_inexact(tensor))
-    gradient = torch.func.grad(lambda *tensors: mix(call(*tensors), cotangents), places)
+    places = tuple(place for place, tensor in enumerate(examples[0].tensors) if examples[0].is_variable(tensor))
+    gradient = torch.func.grad(lambda *tensors: mix(inexact(call(*tensors)), cotangents), places)
     got = torch.vmap(gradient)(*stacked(example.tensors for example in examples))
     assert_close(got, stacked(example.gradients(differentiable.function) for example in examples), examples[0])
 

@@ -8,7 +8,7 @@ import torch
 from hub_kernels.verification import is_inexact, tensors_in
 
 from ..harness import captured, on_side_stream
-from .subjects import NativeCalls, assert_close, assert_identical, with_variables
+from .subjects import NativeCalls, assert_close, assert_identical, inexact, with_variables
 
 
 def compiled(function, backend="aot_eager"):
@@ -43,7 +43,7 @@ def test_compile_with_one_tensor_twice(differentiable, op):
     outcomes = []
     for function in (compiled(op.function, "eager"), op.function):
         results = tied.call(function)
-        outcomes.append([*results, *torch.autograd.grad(results, variables, op.cotangents(example))])
+        outcomes.append([*results, *torch.autograd.grad(inexact(results), variables, op.cotangents(example))])
     assert_close(*outcomes, example)
 
 

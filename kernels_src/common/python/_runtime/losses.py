@@ -18,8 +18,8 @@ def loss_arguments(
 ) -> LossArguments:
     if reduction not in _REDUCTIONS:
         raise ValueError(f"expected a reduction among {_REDUCTIONS}, got {reduction!r}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"expected ignore_index as an integer, got {type(ignore_index).__name__}")
+    if not isinstance(ignore_index, int) or not -(2**63) <= ignore_index < 2**63:
+        raise TypeError(f"expected ignore_index as a 64-bit integer, got {ignore_index!r}")
     for name, number in (("label_smoothing", label_smoothing), ("scale", scale), ("cap", 1 if cap is None else cap)):
         if not isinstance(number, (int, float)):
             raise TypeError(f"expected {name} as a number, got {type(number).__name__}")

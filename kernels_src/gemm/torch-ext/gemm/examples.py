@@ -22,6 +22,8 @@ def example_calls(device: torch.device, length: int = 37) -> Iterator[ExampleCal
     step = {"lr": torch.tensor(0.25, device=device), "seed": torch.tensor(3, device=device), "weight_decay": 0.125}
     yield "linear_bce_step", (x, weight, positives, bias), step
 
+    # These logits are exact in 16 bits. Others are rounded, as a linear layer's are, which shows in an fp32 loss.
+    x, weight, bias = x.round(), (16 * weight).round() / 16, bias.round()
     ids = positives[:, 0].clamp_min(0).where(positives[:, 1] % 4 > 0, -100)
     yield "linear_cross_entropy", (x.bfloat16(), weight.bfloat16(), ids), {}
     options = {"bias": bias, "reduction": "none", "label_smoothing": 0.125, "scale": 2.0, "cap": 10.0}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._runtime import Obstacle, check_dtype, check_floats, checked_once, differentiable, native_op, runs_natively
 from ._runtime.gates import (
+    FUNCTIONS,
     ClampedGate,
     GateArguments,
     backward_arguments,
@@ -42,7 +43,11 @@ def _check(gate: Tensor, up: Tensor | None, activation: str | ClampedGate) -> tu
     if up is not None:
         check_floats("up", up, gate.shape, gate)
         check_dtype("up", up, (gate.dtype,))
-    if not isinstance(activation, (str, tuple)):
+    if isinstance(activation, str) and activation not in FUNCTIONS:
+        raise ValueError(
+            f"expected one of the activations {', '.join(FUNCTIONS)}, got {activation!r}; apply any other yourself"
+        )
+    if not isinstance(activation, str) and not hasattr(activation, "clamp_output"):
         raise TypeError(f"expected activation as a name or a ClampedGate, got {type(activation).__name__}")
     check_activation(activation, True, False)
     return obstacle_among(gate, up), gate_arguments(activation, True, False)

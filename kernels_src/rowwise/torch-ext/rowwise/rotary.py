@@ -74,7 +74,7 @@ def _check(
     weight_offset: float,
 ) -> tuple[Obstacle, Layout, bool, bool]:
     """The obstacle, the layout, whether the dtypes differ, and whether the kernel takes the norm too."""
-    if pairing not in _PAIRINGS or head_axis not in (1, 2):
+    if pairing not in _PAIRINGS or not isinstance(head_axis, int) or head_axis not in (1, 2):
         raise ValueError(
             f"expected a pairing among {_PAIRINGS} and a head_axis of 1 or 2, got {pairing!r} and {head_axis!r}"
         )

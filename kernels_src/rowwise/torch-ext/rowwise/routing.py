@@ -80,9 +80,10 @@ def _check(
     experts, dtype = logits.shape[1], logits.dtype if dtype is None else dtype
     if bias is not None:
         check_floats("bias", bias, (experts,), logits)
-    if not all(isinstance(one, int) for one in (top_k, groups, top_groups)) or not isinstance(scale, (int, float)):
-        given = ", ".join(type(one).__name__ for one in (top_k, groups, top_groups, scale))
-        raise TypeError(f"expected top_k, groups and top_groups as integers and scale as a number, got {given}")
+    counts = top_k, groups, top_groups, group_top
+    if not all(isinstance(one, int) for one in counts) or not isinstance(scale, (int, float)):
+        given = ", ".join(type(one).__name__ for one in (*counts, scale))
+        raise TypeError(f"expected top_k, groups, top_groups and group_top as integers, scale as a number, got {given}")
     if score not in _SCORES or dtype not in FLOATS:
         raise ValueError(f"expected a score among {_SCORES} and a floating dtype, got {score!r} and {dtype}")
     if not 0 < top_groups <= groups or experts % groups:
