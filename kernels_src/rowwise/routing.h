@@ -24,11 +24,12 @@ using Rank = uint32_t;
 constexpr Rank kTaken = 0, kSignBit = 1u << 31;
 
 HK_HOST_DEVICE Rank rank_of(float value) {
-  if (value != value) return ~Rank{};
   value += 0;  // so that -0 equals 0
   Rank bits;
   memcpy(&bits, &value, sizeof bits);
-  return bits & kSignBit ? ~bits : bits | kSignBit;
+  // Without a branch, a loop over this becomes vector code.
+  const Rank is_nan = value != value, is_negative = bits >> 31;
+  return (bits ^ (-is_negative | kSignBit)) | -is_nan;
 }
 
 HK_HOST_DEVICE float value_of(Rank rank) {

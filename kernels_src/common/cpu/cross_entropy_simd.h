@@ -1,6 +1,7 @@
 // The SIMD source of cross_entropy.cpp.
 
 #include "common/cpu/float16.h"
+#include "common/cpu/for_each_vector.h"
 #include "common/cpu/vector_math.h"
 
 // Near zero the series keeps the relative precision, which a large cap would bring out.
@@ -20,14 +21,18 @@ TokenLoss forward_row(const CrossEntropy loss, const T* logits, int64_t classes,
   for (int64_t first = 0; first < classes; first += kBlock) {
     const int64_t count = std::min(kBlock, classes - first), whole = round_up(count, kLanes);
     Floats z_sums = {}, block_sums = {}, higher = peaks;
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Floats values = z_of(loss, load(logits + first + i, count - i));
+    for_each_vector(count, [&](int64_t i, int64_t left) HK_LAMBDA {
+      const Floats values = z_of(loss, load(logits + first + i, left));
       store(z + i, values);
       z_sums += values;
-    }
+      if (left >= kLanes) higher = values > higher ? values : higher;
+    });
     std::fill(z + count, z + whole, -INFINITY);
-    for (int64_t i = 0; i < whole; i += kLanes) higher = load(z + i) > higher ? load(z + i) : higher;
-    for (int64_t i = 0; i < whole; i += kLanes) block_sums += exp_of_negative(load(z + i) - higher);
+    higher = load(z + whole - kLanes) > higher ? load(z + whole - kLanes) : higher;
+    for (int64_t i = 0; i < whole; i += kLanes) {
+      __builtin_prefetch(logits + first + kBlock + i);
+      block_sums += exp_of_negative(load(z + i) - higher);
+    }
     sums = fma(sums, exp_of_negative(peaks - higher), block_sums);
     peaks = higher;
     z_sum += sum(z_sums);
@@ -49,8 +54,8 @@ void backward_row(const CrossEntropy loss, const T* logits, int64_t classes, int
     return loss.cap == 0 ? grad : grad * (1 - z * per_cap * (z * per_cap));
   };
   const Floats at_label = grad_at(load(logits + label, 1), factor * (1 - loss.smoothing));
-  for (int64_t i = 0; i < classes; i += kLanes)
-    store(grads + i, grad_at(load(logits + i, classes - i), 0), classes - i);
+  for_each_vector(classes,
+                  [&](int64_t i, int64_t left) HK_LAMBDA { store(grads + i, grad_at(load(logits + i, left), 0), left); });
   store(grads + label, at_label, 1);
 }
 

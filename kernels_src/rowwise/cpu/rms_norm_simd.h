@@ -1,6 +1,7 @@
 // The SIMD source of rms_norm.cpp. A lane beyond a group's end reads as zero, and adds nothing to a sum.
 
 #include "common/cpu/float16.h"
+#include "common/cpu/for_each_vector.h"
 #include "common/cpu/gate_simd.h"
 
 // What a gate's values multiply by.
@@ -8,15 +9,6 @@ HK_INLINE Curve opening(const RmsNorm& norm, Floats gate) {
   if (norm.by_silu()) return swish(gate, gate, splat(1));
   const Floats value = sigmoid(gate);
   return {value, value * (1 - value)};
-}
-
-// Calls body(column, left) for each vector of a group, where `left` elements remain. All but the last call know that a
-// whole vector does.
-template <class Body>
-HK_INLINE void for_each_vector(int64_t width, Body body) {
-  int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes) body(column, kLanes);
-  if (column < width) body(column, width - column);
 }
 
 template <class T>

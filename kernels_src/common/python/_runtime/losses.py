@@ -1,4 +1,4 @@
-"""What the two cross-entropy ops share: their options, their labels, their reduction and the formula."""
+"""What the two cross-entropy ops share: their options, their labels and the formula."""
 
 import math
 
@@ -56,9 +56,3 @@ def token_losses(logits: Tensor, labels: Tensor, loss: LossArguments) -> Tensor:
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * surprises.mean(-1)
     return losses * torch.where(counted, torch.where(known, 1.0, math.nan), 0.0)
-
-
-def mean_loss(total: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-    """As in torch, the mean over no token is NaN and has a gradient of zero."""
-    count = (labels != ignore_index).sum()
-    return (total / count.clamp_min(1)).where(count > 0, math.nan)

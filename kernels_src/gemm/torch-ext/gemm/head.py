@@ -1,5 +1,6 @@
 """A language model's head with its cross-entropy. head.h says how the kernels go about it."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from ._runtime import (
     runs_natively,
     without_autocast,
 )
-from ._runtime.losses import LossArguments, check_label_values, check_labels, loss_arguments, mean_loss, token_losses
+from ._runtime.losses import LossArguments, check_label_values, check_labels, loss_arguments, token_losses
 from .checks import MAX_SIZE
 from .reference import split_scale
 
@@ -77,7 +78,12 @@ def linear_cross_entropy(
     result = run(rows, weight, bias if bias is None else bias.to(x.dtype), ids, loss, chunk, reduction == "none")
     if reduction == "none":
         return result.view(labels.shape)
-    return mean_loss(result, labels, ignore_index) if reduction == "mean" else result
+    return _mean(result, (ids != ignore_index).sum()) if reduction == "mean" else result
+
+
+def _mean(total: Tensor, count: Tensor) -> Tensor:
+    """As in torch, the mean over no token is NaN and has a gradient of zero."""
+    return (total / count.clamp_min(1)).where(count > 0, math.nan)
 
 
 @checked_once

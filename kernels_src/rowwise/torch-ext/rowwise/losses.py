@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._runtime import Obstacle, check_floats, checked_once, differentiable, native_op, obstacle_to, runs_natively
-from ._runtime.losses import LossArguments, check_label_values, check_labels, loss_arguments, mean_loss
+from ._runtime.losses import LossArguments, check_label_values, check_labels, loss_arguments
 from ._runtime.losses import token_losses as reference
 from .norms import obstacle_among
 
@@ -36,12 +36,22 @@ def cross_entropy(
         The loss in fp32: a scalar, or like `labels`. On a GPU, a label outside the classes makes it NaN.
     """
     obstacle, loss = _check(logits, labels, ignore_index, reduction, label_smoothing, scale, cap)
-    check_label_values(labels, logits.shape[-1], ignore_index)
-    run = _losses if runs_natively("cross_entropy", obstacle) else reference
-    losses = run(logits.reshape(labels.numel(), logits.shape[-1]), labels.reshape(-1).long(), loss)
+    ids = labels if labels.dtype == torch.int64 else labels.long()
+    if logits.ndim != 2:
+        logits, ids = logits.reshape(labels.numel(), logits.shape[-1]), ids.reshape(-1)
+    if runs_natively("cross_entropy", obstacle):
+        try:
+            losses = _losses(logits, ids, loss)
+        except RuntimeError:  # the CPU kernel checks the labels in far less time, but can't raise a ValueError
+            check_label_values(ids, logits.shape[1], ignore_index)
+            raise
+    else:
+        check_label_values(ids, logits.shape[1], ignore_index)
+        losses = reference(logits, ids, loss)
     if reduction == "none":
         return losses.view(labels.shape)
-    return mean_loss(losses.sum(), labels, ignore_index) if reduction == "mean" else losses.sum()
+    # The mean over no token is NaN. Its infinite gradient reaches only ignored tokens, which pass none on.
+    return losses.sum() / (ids != ignore_index).sum() if reduction == "mean" else losses.sum()
 
 
 @checked_once
