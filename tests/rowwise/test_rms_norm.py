@@ -8,6 +8,7 @@ import torch
 
 from hub_kernels import ops
 
+from ..harness import force_reference
 from .cases import assert_close
 from .decoder_cases import added_norm_case, check, norm_case, upstream_of
 
@@ -79,6 +80,12 @@ def test_mixed_dtypes(device, dtype, form, other):
 def test_a_scaled_branch(device, dtype):
     for width in (37, 96):
         check(added_norm_case(device, dtype, 9, width, scale=0.375), twice=("x",))
+
+
+def test_the_reference_does_not_round_the_scale(device, kernel, fallbacks, monkeypatch):
+    force_reference(kernel, monkeypatch)
+    case = added_norm_case(device, torch.bfloat16, 9, 96, scale=0.22)
+    assert_close(case()[1], case.expected()[1], floor=1)
 
 
 @pytest.mark.parametrize("used", [0, 1])

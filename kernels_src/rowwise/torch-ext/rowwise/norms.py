@@ -155,7 +155,9 @@ def reference(
 def added_reference(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, scale: float
 ) -> tuple[Tensor, Tensor]:
-    total = torch.add(residual, x, alpha=scale)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    wide = torch.promote_types(dtype, torch.float32)  # on the CPU, `torch.add` would round the scale to 16 bits
+    total = torch.add(residual.to(wide), x.to(wide), alpha=scale).to(dtype)
     return reference(total, weight, None, eps, offset, 1, 0), total
 
 
