@@ -72,7 +72,7 @@ def test_one_unaligned_operand(device, dtype, make):
 
 @each_case
 def test_transposed_and_expanded_views(device, dtype, make):
-    case = make(device, dtype, 6, 32)
+    case = make(device, dtype, 6, 38)
     transposed = with_views(case, lambda one: one.transpose(0, -1).contiguous().transpose(0, -1))
     expanded = with_views(case, lambda one: one[:1].expand(one.shape))
     summed = case.but(upstream=lambda result, _: result.new_ones(()).expand(result.shape))

@@ -12,7 +12,6 @@ from ..harness import run_tests_with_capability
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_set(device, capability):
     """These cases leave out poisoned memory, for which torch spends seconds importing its compiler."""
-    files = [Path(__file__).with_name("test_values.py")]
-    assert " passed" in run_tests_with_capability(
-        capability, files, "offset or spoils or every_kind or masks or ordinary"
-    )
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("values", "decoder_ops")]
+    keywords = "offset or spoils or every_kind or masks or ordinary or transposed"
+    assert " passed" in run_tests_with_capability(capability, files, keywords)
