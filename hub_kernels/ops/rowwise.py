@@ -160,7 +160,7 @@ def route(
 
     Args:
         logits: [tokens, experts].
-        score: "softmax" or "sigmoid", which turns logits into scores.
+        score: "softmax", "sigmoid" or "sqrt_softplus", which turns logits into scores.
         normalize: whether the chosen scores are divided by their sum. A softmax is then one over the chosen logits.
         scale: what the weights are multiplied by.
         bias: [experts]. It is added to the scores for the choice alone, and has no gradient.

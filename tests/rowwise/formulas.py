@@ -15,6 +15,11 @@ ACTIVATIONS = {
     "relu2": lambda x: torch.relu(x) ** 2,
     "identity": lambda x: x,
 }
+SCORES = {
+    "softmax": lambda x: x.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda x: F.softplus(x.clamp(min=-700)).sqrt(),  # which keeps the slope at -inf finite
+}
 
 
 def rms_norm(x, weight=None, eps=1e-6, weight_offset=0, groups=1, gate=None, gate_activation="silu", gate_first=False):
@@ -69,9 +74,7 @@ def choose(ranks, top_k, groups=1, top_groups=1, group_top=2):
 
 
 def route(logits, top_k, score="softmax", normalize=True, scale=1.0, bias=None, dtype=None, **grouping):
-    scores = {"softmax": logits.softmax(-1), "sigmoid": logits.sigmoid(), "sqrt_softplus": F.softplus(logits).sqrt()}[
-        score
-    ]
+    scores = SCORES[score](logits)
     ranks = (scores if bias is None else scores + bias).tolist()
     ids = torch.tensor([choose(row, top_k, **grouping) for row in ranks], device=logits.device)
     weights = scores.take_along_dim(ids, -1)

@@ -8,10 +8,12 @@ import torch
 
 from hub_kernels import ops
 
+from ..harness import force_reference
+from .cases import assert_close
 from .decoder_cases import check, route_case
+from .formulas import SCORES
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 
 # Tokens, experts and choices. On a GPU a lane looks after every 32nd expert, and a block takes four tokens.
 SIZES = [
@@ -73,6 +75,16 @@ def test_of_equals_the_lowest_is_chosen(device, dtype, score):
 
 @pytest.mark.parametrize("score", SCORES)
 def test_masked_experts_come_last_and_weigh_nothing(device, dtype, score):
+    check_masked_experts(device, dtype, score)
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_so_they_do_in_the_reference(device, score, kernel, fallbacks, monkeypatch):
+    force_reference(kernel, monkeypatch)
+    check_masked_experts(device, torch.float32, score)
+
+
+def check_masked_experts(device, dtype, score):
     case = route_case(device, dtype, 5, 40, 4, score=score)
     case.tensors["logits"][:, ::2] = case.tensors["logits"][0, 4:] = -math.inf
     results = check(case)
@@ -85,7 +97,7 @@ def test_logits_decide_where_scores_are_saturated(device, dtype, score):
     logits = torch.tensor([[-400, 100, 1000, -300, 200]], device=device, dtype=dtype)
     ids, weights = ops.route(logits, 4, score=score, normalize=False)
     assert ids.tolist() == [[2, 4, 1, 3]]
-    assert weights.tolist() == [[1, 0, 0, 0] if score == "softmax" else [1, 1, 1, 0]]
+    assert_close(weights, SCORES[score](logits.double()).gather(1, ids))
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])

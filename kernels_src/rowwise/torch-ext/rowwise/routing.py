@@ -107,7 +107,8 @@ def _check(
 def _scores(logits: Tensor, score: int) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if _SCORES[score] == "sqrt_softplus":
-        return F.softplus(logits).sqrt()
+        squares = F.softplus(logits)
+        return squares.where(squares != 0, 1).sqrt() * (squares != 0)  # the root's slope at zero would make a NaN
     return logits.sigmoid() if _SCORES[score] == "sigmoid" else logits.softmax(-1)
 
 
