@@ -32,6 +32,7 @@ ADAPTERS = (
     Adapter("mra", ".mra.adapter"),
     Adapter("ssm", ".ssm.adapter"),
     Adapter("gemm", ".loss.head"),
+    Adapter("gemm", ".lora.linear"),
     Adapter("rowwise", ".loss.logits"),
     Adapter("rowwise", ".layers.norm"),
     Adapter("rowwise", ".layers.attention"),

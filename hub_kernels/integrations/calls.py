@@ -26,14 +26,8 @@ _failures: dict[tuple[str, torch.device], str] = {}
 
 
 def native_for(layer: Any, x: Any, kernel: str = "rowwise") -> Any:
-    """The kernel's package for the input `x`, or None. A compiler fuses small ops itself, so it gets stock code."""
-    if is_compiling() or _is_tracing():
-        reason = TRACED
-    elif type(x) is not Tensor or x.dtype not in KERNEL_FLOATS or not (x.is_cuda or x.is_cpu) or x.is_nested:
-        reason = "the input is not a plain tensor of 16 or 32 bits, on a CPU or an NVIDIA GPU"
-    elif _are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        reason = "it runs under torch.func or forward-mode differentiation"
-    elif not (reason := _failures and _failures.get((kernel, x.device))):  # type: ignore[assignment]
+    """The kernel's package for the input `x`, or None."""
+    if not (reason := obstacle_for(x) or (_failures.get((kernel, x.device)) if _failures else "")):
         try:
             package = kernel_for(kernel, x.device)
         except KernelError as error:
@@ -45,6 +39,17 @@ def native_for(layer: Any, x: Any, kernel: str = "rowwise") -> Any:
                 return package
     note_stock_call(layer, reason)
     return None
+
+
+def obstacle_for(x: Any) -> str:
+    """Why stock code has to take this input, or "". A compiler fuses small ops itself, so it gets stock code."""
+    if is_compiling() or _is_tracing():
+        return TRACED
+    if type(x) is not Tensor or x.dtype not in KERNEL_FLOATS or not (x.is_cuda or x.is_cpu) or x.is_nested:
+        return "the input is not a plain tensor of 16 or 32 bits, on a CPU or an NVIDIA GPU"
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "it runs under torch.func or forward-mode differentiation"
+    return ""
 
 
 @cache

@@ -30,6 +30,7 @@ class Plan:
         settings: what a parent's adapter needs to know, to do this layer's work itself.
         on_disable: is called once when `disable` has taken layers off this plan.
         for_training: few calls outside training need the kernel, so it isn't built ahead for a model in eval mode.
+        needs_build: false if `run` uses only torch's own ops, so that the kernel is never built for it.
         obstacle: in place of `run`, for a layer that keeps its `forward`, and reaches the kernel through a function
             that asks `has_plan`. `report` calls it with the layer, and gets why the layer doesn't do so now, or "".
             Such a plan has a row of its own there, beside that of the layer's `forward`.
@@ -43,6 +44,7 @@ class Plan:
     settings: Any = None
     on_disable: Callable[[], None] | None = None
     for_training: bool = False
+    needs_build: bool = True
     obstacle: Callable[[Any], str] | None = None
 
     def runs(self, module: nn.Module) -> bool:
@@ -81,7 +83,7 @@ class Slot:
         if (model := self.module()) is None:
             return []
         slots = {one: slot for one in model.modules() if (slot := slot_of(one)) and not is_named_otherwise(one)}
-        plans = (plan for one, slot in slots.items() for plan in slot.plans if plan.runs(one))
+        plans = (plan for one, slot in slots.items() for plan in slot.plans if plan.needs_build and plan.runs(one))
         return sorted({plan.kernel for plan in plans if plan.kernel and (model.training or not plan.for_training)})
 
     def note(self, reason: str, kernel: str) -> bool:
