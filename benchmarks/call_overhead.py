@@ -17,6 +17,7 @@ import hub_kernels
 from hub_kernels import ops
 
 CALLS = 300
+NOTHING_ADDED = *[None] * 6, 1.0, 1.0  # no biases and no low-rank terms
 SILU_ON_HALVES = 1, 1, 1.0, 0.0, 0.0
 
 
@@ -42,7 +43,7 @@ def main() -> None:
         return 1e6 * (time.perf_counter() - start) / CALLS
 
     calls: dict[str, Call] = {
-        "the raw op": lambda: raw(*plain, None, None, *SILU_ON_HALVES),
+        "the raw op": lambda: raw(*plain, *NOTHING_ADDED, *SILU_ON_HALVES),
         "without gradients": lambda: ops.moe_experts(*plain),
         "with gradients": lambda: ops.moe_experts(*leaves),
         "with the backward pass": lambda: torch.autograd.grad(ops.moe_experts(*leaves), learned, hidden),

@@ -5,7 +5,7 @@ Each module here is named after a kernel, and `make ops` writes it from the defi
 
 from .attention import sink_attention
 from .gemm import gemm, linear_bce, linear_bce_step, linear_cross_entropy
-from .moe import ClampedGate, moe_experts, transpose_experts
+from .moe import ClampedGate, Weight, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
 from .rowwise import (
     add_rms_norm,
@@ -24,6 +24,7 @@ from .ssm import MimoState, causal_conv1d, diagonal_scan, lti_scan, mimo_scan, m
 __all__ = [
     "ClampedGate",
     "MimoState",
+    "Weight",
     "add_rms_norm",
     "causal_conv1d",
     "cross_entropy",

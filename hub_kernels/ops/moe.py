@@ -20,11 +20,24 @@ class ClampedGate(NamedTuple):
     clamp_output: bool = False
 
 
+class Weight(NamedTuple):
+    """Stands for `data + lora_scale * lora_b @ lora_a`, which is never formed.
+
+    `data` is [E, out, in], `lora_a` is [E, r, in] and `lora_b` is [E, out, r]. The factors may have any strides, and
+    any floating-point dtype: they are multiplied in that of `data`.
+    """
+
+    data: Tensor
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    lora_scale: float = 1.0
+
+
 @forwarded("moe")
 def moe_experts(
     hidden: Tensor,
-    up_proj: Tensor,
-    down_proj: Tensor,
+    up_proj: Tensor | Weight,
+    down_proj: Tensor | Weight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -39,7 +52,7 @@ def moe_experts(
     Args:
         hidden: [T, H].
         up_proj: [E, 2I, H] with the gate first, or [E, I, H] if not gated. Pass transposed weights as `weight.mT`.
-        down_proj: [E, H, I].
+        down_proj: [E, H, I]. Either projection may be a `Weight`, which adds a low-rank term.
         top_k_index: [T, k] expert ids. An id outside [0, E) adds nothing and gets no gradient.
         top_k_weights: [T, k], in any floating-point dtype.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "identity" or a `ClampedGate`, which are fused; or a

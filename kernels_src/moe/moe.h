@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "common/arithmetic.h"
 #include "common/context.h"
 #include "common/gate.h"
 
@@ -28,6 +29,31 @@ struct Matrix {
   Dtype dtype;
 };
 
+// Any strides, and any dtype. Strides count elements.
+struct Array {
+  void* data;
+  Dtype dtype;
+  int64_t sizes[3], strides[3];
+};
+
+inline Array swapped(const Array& array) {
+  const auto &sizes = array.sizes, &strides = array.strides;
+  return {array.data, array.dtype, {sizes[0], sizes[2], sizes[1]}, {strides[0], strides[2], strides[1]}};
+}
+
+// Adds scale * b^T @ a to a weight. A product then has two steps: low[row] = scale * a @ input, and b^T @ low[row]
+// joins the sums of the weight's own product.
+struct LowRank {
+  Array a, b;  // [experts, rank, in] and [experts, rank, out]
+  float scale;
+  void* low;  // gets [rows, padded_rank] in the dtype of the matrices, unless it is null
+
+  int64_t rank() const { return a.sizes[1]; }  // 0 if there is no such term
+};
+
+constexpr int64_t kMaxRank = 4096;
+constexpr int64_t padded_rank(int64_t rank) { return round_up(rank, kRowAlign); }
+
 // One linear layer an expert, [experts, out, in], in the dtype of the matrices. Strides count elements, and one of
 // the last two is 1.
 struct Weights {
@@ -35,6 +61,7 @@ struct Weights {
   int64_t experts, out, in;
   int64_t expert_stride, out_stride, in_stride;
   const void* bias;  // dense [experts, out], or null
+  LowRank low_rank = {};
 
   bool transposed() const { return in_stride != 1; }
 };
@@ -96,6 +123,11 @@ void down_backward(Context& context, const Matrix& grad_out, const Weights& weig
 // Padding rows of by_row must be finite.
 void weight_grad(Context& context, const Matrix& by_row, const Matrix& by_token, const Routing& routing,
                  bool token_side_first, void* out);
+
+// The gradient of a low-rank factor: out[e] = the sum over expert e's rows of outer(score * low[row], wide[row]). With
+// `gathers`, wide has one row a token. out is [experts, rank, wide.cols].
+void factor_grad(Context& context, const Matrix& low, const Scores& scores, const Matrix& wide, bool gathers,
+                 const Routing& routing, const Array& out);
 
 // out[e][j][i] = in[e][i][j] for dense matrices of elements of 1, 2, 4 or 8 bytes, at any element alignment.
 void transpose(Context& context, const void* in, void* out, int64_t experts, int64_t rows, int64_t cols,

@@ -47,8 +47,8 @@ Span rows_for_tokens(const Routing& routing, int64_t expert, Span tokens) {
 }
 
 // sums is dense [tokens, cols].
-void sum_experts(const Matrix& act, const Weights& weights, const Routing& routing, const Scores& scores, Span tokens,
-                 Span cols, float* sums) {
+void sum_experts(const Matrix& act, const Weights& weights, const Expansion& expansion, const Routing& routing,
+                 const Scores& scores, Span tokens, Span cols, float* sums) {
   Tile& tile = cpu::thread_tile();
   std::fill_n(sums, tokens.count * cols.count, 0.f);
   for (int64_t expert = 0; expert < routing.experts; ++expert) {
@@ -57,7 +57,7 @@ void sum_experts(const Matrix& act, const Weights& weights, const Routing& routi
     const int64_t size = even_size(rows.count, Tile::kMaxRows);
     for (int64_t first = rows.first; first < rows.end(); first += size) {
       const Block block{expert, {first, std::min(size, rows.end() - first)}};
-      project(act, nullptr, weights, routing, block, cols, tile);
+      project(act, nullptr, weights, expansion, routing, block, cols, tile);
       for (int64_t i = 0; i < block.rows.count; ++i) {
         const int64_t slot = routing.row_slot[first + i], token = slot / routing.top_k;
         cpu::add_row(sums + (token - tokens.first) * cols.count, tile.rows[i], Dtype::kFloat32, cols.count,
@@ -73,6 +73,7 @@ void down(Context& context, const Matrix& act, const Weights& weights, const Rou
           const Matrix& out) {
   check_dtype(act);
   prefer_huge_pages(out);
+  const Expansion expansion = expansion_of(context, act, false, weights, routing);
   const int threads = cpu::threads_for((used_rows(routing) * weights.in + out.rows) * out.cols);
   const Rectangle size = choose_rectangle(routing, out.cols, threads);
   const int64_t col_parts = ceil_div(out.cols, size.cols), tasks = ceil_div(out.rows, size.tokens) * col_parts;
@@ -82,7 +83,7 @@ void down(Context& context, const Matrix& act, const Weights& weights, const Rou
     const Span tokens = part_of(out.rows, size.tokens, task / col_parts);
     const Span cols = part_of(out.cols, size.cols, task % col_parts);
     float* const sums = scratch + thread * size.tokens * size.cols;
-    sum_experts(act, weights, routing, scores, tokens, cols, sums);
+    sum_experts(act, weights, expansion, routing, scores, tokens, cols, sums);
     for (int64_t i = 0; i < tokens.count; ++i) {
       cpu::store_row(at(out, tokens.first + i, cols.first), out.dtype, sums + i * cols.count, cols.count);
     }

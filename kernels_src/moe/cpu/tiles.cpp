@@ -1,5 +1,7 @@
 #include "tiles.h"
 
+#include <memory>
+
 #include "common/check.h"
 
 namespace hk::moe {
@@ -20,8 +22,8 @@ void check_dtype(const Matrix& matrix) {
   HK_CHECK(matrix.dtype != Dtype::kFloat16, "expected bfloat16 or float32 on the CPU, got float16; cast the operands");
 }
 
-void project(const Matrix& input, const int32_t* index, const Weights& weights, const Routing& routing,
-             const Block& block, Span cols, Tile& tile) {
+void project(const Matrix& input, const int32_t* index, const Weights& weights, const Expansion& expansion,
+             const Routing& routing, const Block& block, Span cols, Tile& tile) {
   const Dtype dtype = input.dtype;
   const Factor left = index ? Factor{input.data, input.cols, false, index + block.rows.first}
                             : Factor{at(input, block.rows.first, 0), input.cols};
@@ -34,6 +36,13 @@ void project(const Matrix& input, const int32_t* index, const Weights& weights, 
     cpu::multiply_few(product, tile);
   } else {
     cpu::multiply(product, tile);
+  }
+  if (expansion.low.cols > 0) {
+    thread_local const std::unique_ptr<Tile> term(new Tile);
+    project(expansion.low, nullptr, expansion.b, {}, routing, block, cols, *term);
+    for (int64_t row = 0; row < block.rows.count; ++row) {
+      cpu::add_row(tile.rows[row], term->rows[row], Dtype::kFloat32, cols.count);
+    }
   }
   if (!weights.bias) return;
   const void* bias = cpu::element(weights.bias, dtype, block.expert * weights.out + cols.first);

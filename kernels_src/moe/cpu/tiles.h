@@ -9,7 +9,7 @@
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/rows.h"
-#include "moe.h"
+#include "low_rank.h"
 
 namespace hk::moe {
 
@@ -61,10 +61,10 @@ struct Block {
   Span rows;
 };
 
-// tile = the block's rows of `input`, times the columns `cols` of the expert's layer, plus its bias. With an index,
-// row r of the input is its row index[r].
-void project(const Matrix& input, const int32_t* index, const Weights& weights, const Routing& routing,
-             const Block& block, Span cols, Tile& tile);
+// tile = the block's rows of `input`, times the columns `cols` of the expert's layer, plus its bias and expansion.
+// With an index, row r of the input is its row index[r].
+void project(const Matrix& input, const int32_t* index, const Weights& weights, const Expansion& expansion,
+             const Routing& routing, const Block& block, Span cols, Tile& tile);
 
 // Tiles that cover all used rows and `width` columns, with enough of them to keep the threads evenly busy.
 class Tiling {

@@ -24,17 +24,18 @@ int64_t max_cols(const Gate& gate) { return gate.gating == Gating::kInterleaved 
 
 }  // namespace
 
-void up(Context&, const Matrix& hidden, const Weights& weights, const Routing& routing, const Gate& gate,
+void up(Context& context, const Matrix& hidden, const Weights& weights, const Routing& routing, const Gate& gate,
         const Matrix& act, const Matrix& pre) {
   check_dtype(hidden);
   prefer_huge_pages(act);
   prefer_huge_pages(pre);
   const std::vector<int32_t> tokens = row_tokens(routing);
+  const Expansion expansion = expansion_of(context, hidden, true, weights, routing);
   Tiling(routing, weights, act.cols, max_cols(gate), Tile::kColStep).run([&](const Block& block, Span cols) {
     Tile* const tiles[2] = {&cpu::thread_tile(0), &cpu::thread_tile(1)};
     const PreRuns runs(gate, act.cols, cols.first, cols.count);
     for (int run = 0; run < runs.count; ++run) {
-      project(hidden, tokens.data(), weights, routing, block, {runs.first[run], runs.length}, *tiles[run]);
+      project(hidden, tokens.data(), weights, expansion, routing, block, {runs.first[run], runs.length}, *tiles[run]);
     }
     for (int64_t i = 0; i < block.rows.count; ++i) {
       const int64_t row = block.rows.first + i;
@@ -57,9 +58,10 @@ void down_backward(Context& context, const Matrix& grad_out, const Weights& weig
   const int64_t width = weights.out, dots_per_row = ceil_div(width, kDotCols);
   float* const dots = context.scratch<float>(routing.rows() * dots_per_row);
 
+  const Expansion expansion = expansion_of(context, grad_out, true, weights, routing);
   Tiling(routing, weights, width, max_cols(gate), kDotCols).run([&](const Block& block, Span cols) {
     Tile &grads = cpu::thread_tile(0), &spare = cpu::thread_tile(1);
-    project(grad_out, tokens.data(), weights, routing, block, cols, grads);
+    project(grad_out, tokens.data(), weights, expansion, routing, block, cols, grads);
     const PreRuns runs(gate, width, cols.first, cols.count);
     const PreRow values{{spare.rows[0], spare.rows[1]}};
     for (int64_t i = 0; i < block.rows.count; ++i) {

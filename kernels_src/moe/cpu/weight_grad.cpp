@@ -34,20 +34,21 @@ TileSize choose_size(int64_t height, int64_t width, int64_t count) {
 
 struct Gradient {
   const Matrix &by_row, &by_token;
-  const int32_t* tokens;
+  const int32_t* tokens;  // null if by_token has a row for each row
   bool token_side_first;
 
   // Writes one tile of an expert's matrix `out`. `depth` is the expert's rows.
   void write(const Matrix& out, Span rows, Span cols, Span depth) const {
     const auto row_side = [&](Span part) { return Factor{at(by_row, depth.first, part.first), by_row.cols, true}; };
     const auto token_side = [&](Span part) {
+      if (!tokens) return Factor{at(by_token, depth.first, part.first), by_token.cols, true};
       return Factor{at(by_token, 0, part.first), by_token.cols, true, tokens + depth.first};
     };
     Tile& tile = cpu::thread_tile();
     if (depth.count > 0) {
       const Factor left = token_side_first ? token_side(rows) : row_side(rows);
       const Factor right = token_side_first ? row_side(cols) : token_side(cols);
-      cpu::multiply({left, right, rows.count, cols.count, depth.count, out.dtype}, tile);
+      cpu::multiply({left, right, rows.count, cols.count, depth.count, by_row.dtype}, tile);
     }
     for (int64_t i = 0; i < rows.count; ++i) {
       void* const to = at(out, rows.first + i, cols.first);
@@ -60,17 +61,15 @@ struct Gradient {
   }
 };
 
-}  // namespace
-
-void weight_grad(Context&, const Matrix& by_row, const Matrix& by_token, const Routing& routing, bool token_side_first,
-                 void* out) {
+void sum_outer_products(const Matrix& by_row, const Matrix& by_token, bool gathers, const Routing& routing,
+                        bool token_side_first, void* out, Dtype dtype) {
   check_dtype(by_row);
   const int64_t height = token_side_first ? by_token.cols : by_row.cols;
   const int64_t width = token_side_first ? by_row.cols : by_token.cols;
-  const Matrix all{out, routing.experts * height, width, by_row.dtype};
+  const Matrix all{out, routing.experts * height, width, dtype};
   prefer_huge_pages(all);
   const std::vector<int32_t> tokens = row_tokens(routing), experts = busiest_first(routing);
-  const Gradient gradient{by_row, by_token, tokens.data(), token_side_first};
+  const Gradient gradient{by_row, by_token, gathers ? tokens.data() : nullptr, token_side_first};
 
   // Tasks are as long as balance allows, so that threads seldom wait for the same new page.
   const int threads = cpu::threads_for((used_rows(routing) + routing.experts) * height * width);
@@ -86,6 +85,28 @@ void weight_grad(Context&, const Matrix& by_row, const Matrix& by_token, const R
                      rows_of(routing, expert));
     }
   });
+}
+
+}  // namespace
+
+void weight_grad(Context&, const Matrix& by_row, const Matrix& by_token, const Routing& routing, bool token_side_first,
+                 void* out) {
+  sum_outer_products(by_row, by_token, true, routing, token_side_first, out, by_row.dtype);
+}
+
+void dense_factor_grad(Context& context, const Matrix& low, const Scores& scores, const Matrix& wide, bool gathers,
+                       const Routing& routing, const Array& out) {
+  Matrix scored = low;
+  if (scores.data) {
+    scored.data = context.scratch_bytes(low.rows * low.cols * size_of(low.dtype));
+    for (int64_t row = 0; row < used_rows(routing); ++row) {
+      float values[kMaxRank];
+      std::fill_n(values, low.cols, 0.f);
+      cpu::add_row(values, at(low, row, 0), low.dtype, low.cols, score_of(scores, routing.row_slot[row]));
+      cpu::store_row(at(scored, row, 0), low.dtype, values, low.cols);
+    }
+  }
+  sum_outer_products(scored, wide, gathers, routing, false, out.data, out.dtype);
 }
 
 }  // namespace hk::moe

@@ -1,5 +1,6 @@
 // The layer for a few tokens: two matrix-vector kernels that stream the chosen weights, with no sort and no combine.
 // Neighbouring blocks work on the same weight rows for different tokens, so an expert chosen twice is found in L2.
+#include "common/cuda/any_dtype.cuh"
 #include "common/cuda/memory.cuh"
 #include "gate.cuh"
 #include "kernels.cuh"
@@ -21,10 +22,48 @@ __device__ __forceinline__ float bias_of(const Weights& weights, int expert, int
   return weights.bias ? float(static_cast<const T*>(weights.bias)[expert * weights.out + row]) : 0;
 }
 
+// Low-rank factors are read where they lie.
+__device__ __forceinline__ float factor_at(const Array& factor, int expert, int rank, int col) {
+  const auto& strides = factor.strides;
+  return load_value(factor.data, factor.dtype, expert * strides[0] + rank * strides[1] + col * strides[2]);
+}
+
+// One block makes one value of low[slot]. Every `share` slots have one row of the input.
+template <class T>
+__global__ void __launch_bounds__(kDownWarps* kWarpSize)
+    decode_shrink(const T* input, int share, const LowRank term, const Choices choices, float* low) {
+  __shared__ float partial[kDownWarps];
+  follow_previous_kernel();
+  const int ranks = term.a.sizes[1], depth = term.a.sizes[2], slot = blockIdx.x / ranks;
+  const int expert = expert_of(choices.ids[slot], term.a.sizes[0]);
+  if (expert < 0) return;
+  float sum = 0;
+#pragma unroll 8
+  for (int col = threadIdx.x; col < depth; col += kDownWarps * kWarpSize) {
+    sum = fmaf(factor_at(term.a, expert, blockIdx.x % ranks, col), float(input[int64_t(slot / share) * depth + col]),
+               sum);
+  }
+  sum = warp_sum(sum);
+  if (own_lane() == 0) partial[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int warp = 1; warp < kDownWarps; ++warp) sum += partial[warp];
+  low[blockIdx.x] = term.scale * sum;
+}
+
+// Adds one rank's share to the sums of some rows, which row(r) names.
+template <int kRows, class Row>
+__device__ __forceinline__ void expand(float (&sums)[kRows], const Array& b, int expert, int rank, float low, Row row) {
+  float values[kRows];
+  repeat<kRows>([&](int r) { values[r] = factor_at(b, expert, rank, row(r)); });
+  repeat<kRows>([&](int r) { sums[r] = fmaf(values[r], low, sums[r]); });
+}
+
 // One warp makes one value of act[slot], from kRows = 2 weight rows if there is a gate, else from one.
 template <class T, int kRows, int kBatch>
 __global__ void __launch_bounds__(kUpWarps* kWarpSize)
-    decode_up(const T* hidden, const Weights weights, const Choices choices, const Gate gate, T* act) {
+    decode_up(const T* hidden, const Weights weights, const Choices choices, const Gate gate, const float* low,
+              T* act) {
   follow_previous_kernel();
   const int slots = choices.tokens * choices.top_k, depth = weights.in, width = weights.out / kRows;
   const int slot = blockIdx.x % slots, feature = blockIdx.x / slots * kUpWarps + threadIdx.x / kWarpSize;
@@ -52,6 +91,11 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
       for (int r = 0; r < kRows; ++r) sums[r] += dot(widen<T>(values[i][r]), x);
     }
   }
+  const int ranks = weights.low_rank.b.sizes[1];
+#pragma unroll 1
+  for (int rank = own_lane(); rank < ranks; rank += kWarpSize) {
+    expand(sums, weights.low_rank.b, expert, rank, low[slot * ranks + rank], row);
+  }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) sums[r] = warp_sum(sums[r]) + bias_of<T>(weights, expert, row(r));
   if (own_lane() != 0) return;
@@ -64,7 +108,8 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
 // One block makes kDownRows values of out[token]. Its warps share out the pieces: one span of one of the token's slots.
 template <class T>
 __global__ void __launch_bounds__(kDownWarps* kWarpSize)
-    decode_down(const T* act, const Weights weights, const Choices choices, const Scores scores, T* out) {
+    decode_down(const T* act, const Weights weights, const Choices choices, const Scores scores, const float* low,
+                T* out) {
   constexpr int kBatch = 3;
   const int warp = threadIdx.x / kWarpSize, lane = own_lane();
   const int token = blockIdx.x % int(choices.tokens), first_row = blockIdx.x / int(choices.tokens) * kDownRows;
@@ -89,7 +134,7 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
         values[i][r] = expert[i] < 0 ? uint4{} : load_once(row_of<T>(weights, expert[i], first_row + r) + col[i]);
       }
     }
-    // Only act comes from decode_up, which has itself waited for all else. So the first weights load during its tail.
+    // The last kernel has itself waited for all but act and low. So the first weights load during its tail.
     if (base == 0) follow_previous_kernel();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -101,6 +146,16 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
         const float bias = col[i] == 0 ? bias_of<T>(weights, expert[i], first_row + r) : 0;
         sums[r] = fmaf(score, dot(widen<T>(values[i][r]), x) + bias, sums[r]);
       }
+    }
+  }
+
+  const int ranks = weights.low_rank.b.sizes[1];
+#pragma unroll 1
+  for (int i = threadIdx.x; i < int(choices.top_k) * ranks; i += kDownWarps * kWarpSize) {
+    const int slot = first_slot + i % int(choices.top_k), rank = i / int(choices.top_k);
+    if (const int expert = expert_of(choices.ids[slot], weights.experts); expert >= 0) {
+      const float scored = score_of<T>(scores, slot) * low[slot * ranks + rank];
+      expand(sums, weights.low_rank.b, expert, rank, scored, [&](int r) { return first_row + r; });
     }
   }
 
@@ -125,11 +180,18 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
   with_half_type(out.dtype, [&](auto type) {
     using T = decltype(type);
     T* act = launch.context.scratch<T>(slots * down.in);
+    const auto shrunk = [&](const T* input, int share, const LowRank& term) -> const float* {
+      if (term.rank() == 0) return nullptr;
+      float* low = launch.context.scratch<float>(slots * term.rank());
+      launch(decode_shrink<T>, {slots * term.rank(), kDownWarps * kWarpSize}, input, share, term, choices, low);
+      return low;
+    };
+    const T* input = static_cast<const T*>(hidden.data);
     launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : decode_up<T, 2, 4>,
-           {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, static_cast<const T*>(hidden.data), up, choices, gate,
-           act);
+           {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, input, up, choices, gate,
+           shrunk(input, choices.top_k, up.low_rank), act);
     launch(decode_down<T>, {choices.tokens * down.out / kDownRows, kDownWarps * kWarpSize}, act, down, choices, scores,
-           static_cast<T*>(out.data));
+           shrunk(act, 1, down.low_rank), static_cast<T*>(out.data));
   });
 }
 

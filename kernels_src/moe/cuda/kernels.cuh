@@ -4,7 +4,7 @@
 #include "common/arithmetic.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/numeric.cuh"
-#include "moe.h"
+#include "low_rank.h"
 
 namespace hk::moe {
 
@@ -17,8 +17,15 @@ struct RowOperands {
   Matrix input;
   bool gathers;  // whether input has one row a token
   Weights weights;
+  Expansion expansion;
   int* tile_counter;  // zero on entry
 };
+
+// Also launches the first step of a low-rank term.
+inline RowOperands row_operands(const Launcher& launch, const Matrix& input, bool gathers, const Weights& weights,
+                                const Routing& routing, int* tile_counter) {
+  return {input, gathers, weights, expansion_of(launch.context, input, gathers, weights, routing), tile_counter};
+}
 
 // pre[row] = that product + bias[expert], act[row] = gate(pre[row]).
 struct Projection : RowOperands {

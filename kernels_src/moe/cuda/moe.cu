@@ -25,7 +25,7 @@ void project(const Launcher& launch, const Projection& projection, const Routing
 void project_and_combine(const Launcher& launch, const Matrix& act, const Weights& weights, const Routing& routing,
                          const Scores& scores, const Matrix& out, int* tile_counter) {
   const Matrix rows = scratch_matrix(launch.context, routing.rows(), out.cols, out.dtype);
-  project(launch, {{act, false, weights, tile_counter}, Gate{}, rows, Matrix{}}, routing);
+  project(launch, {row_operands(launch, act, false, weights, routing, tile_counter), Gate{}, rows, Matrix{}}, routing);
   combine(launch, rows, routing, scores, out);
 }
 
@@ -44,7 +44,8 @@ void route(Context& context, const Choices& choices, const Routing& routing) {
 void up(Context& context, const Matrix& hidden, const Weights& weights, const Routing& routing, const Gate& gate,
         const Matrix& act, const Matrix& pre) {
   const Launcher launch(context);
-  project(launch, {{hidden, true, weights, launch.zeros<int>(1)}, gate, act, pre}, routing);
+  project(launch, {row_operands(launch, hidden, true, weights, routing, launch.zeros<int>(1)), gate, act, pre},
+          routing);
 }
 
 void down(Context& context, const Matrix& act, const Weights& weights, const Routing& routing, const Scores& scores,
@@ -72,7 +73,7 @@ void experts_with_pre(Context& context, const Matrix& hidden, const Weights& up_
   const Launcher launch(context);
   int* tile_counters = context.scratch<int>(kTileCounters);
   sort_slots(launch, choices, routing, tile_counters);
-  project(launch, {{hidden, true, up_weights, tile_counters}, gate, act, pre}, routing);
+  project(launch, {row_operands(launch, hidden, true, up_weights, routing, tile_counters), gate, act, pre}, routing);
   project_and_combine(launch, act, down_weights, routing, scores, out, tile_counters + 1);
 }
 
@@ -86,7 +87,8 @@ void down_backward(Context& context, const Matrix& grad_out, const Weights& weig
     return sm90::swiglu_backward(launch, grad_out, weights, operands, routing);
   }
 #endif
-  project(launch, {{grad_out, true, weights, launch.zeros<int>(1)}, Gate{}, scaled_act, Matrix{}}, routing);
+  const RowOperands product = row_operands(launch, grad_out, true, weights, routing, launch.zeros<int>(1));
+  project(launch, {product, Gate{}, scaled_act, Matrix{}}, routing);
   gate_backward(launch, operands, routing);
 }
 

@@ -3,18 +3,22 @@
 #define ROUTING "Tensor offsets, Tensor row_slot, Tensor slot_row"
 #define LAYER                                                                                             \
   "Tensor hidden, Tensor up_proj, Tensor down_proj, Tensor top_k_index, Tensor scores, Tensor? up_bias, " \
-  "Tensor? down_bias"
+  "Tensor? down_bias, Tensor? up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, float up_scale, float down_scale"
+#define LOW_RANK "Tensor? a, Tensor? b, float scale"
 #define GATE "int activation, int gating, float alpha, float limit, float up_offset"
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("route(Tensor top_k_index, int experts) -> (Tensor, Tensor, Tensor)");
-  library.def("up(Tensor hidden, Tensor weight, Tensor? bias, " ROUTING ") -> Tensor");
-  library.def("down(Tensor act, Tensor weight, Tensor? bias, Tensor? scores, " ROUTING ") -> Tensor");
+  library.def("up(Tensor hidden, Tensor weight, Tensor? bias, " LOW_RANK ", " ROUTING ") -> (Tensor, Tensor?)");
+  library.def("down(Tensor act, Tensor weight, Tensor? bias, " LOW_RANK ", Tensor? scores, " ROUTING
+              ") -> (Tensor, Tensor?)");
   library.def("experts(" LAYER ", " GATE ") -> Tensor");
-  library.def("experts_with_pre(" LAYER ", " GATE ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-  library.def("down_backward(Tensor grad_out, Tensor weight, Tensor pre, Tensor scores, " ROUTING ", " GATE
-              ") -> (Tensor, Tensor, Tensor)");
+  library.def("experts_with_pre(" LAYER ", " GATE ") -> (Tensor, Tensor, Tensor?, Tensor?, Tensor, Tensor, Tensor)");
+  library.def("down_backward(Tensor grad_out, Tensor weight, " LOW_RANK ", Tensor pre, Tensor scores, " ROUTING
+              ", " GATE ") -> (Tensor, Tensor, Tensor, Tensor?)");
   library.def("weight_grad(Tensor by_row, Tensor by_token, " ROUTING ", bool token_side_first) -> Tensor");
+  library.def("factor_grad(Tensor factor, Tensor low, Tensor? scores, Tensor wide, " ROUTING
+              ", bool gathers, bool experts_last) -> Tensor");
   library.def("transpose(Tensor weight) -> Tensor");
 }
 
@@ -27,5 +31,6 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("experts_with_pre", TORCH_BOX(&ops::experts_with_pre));
   library.impl("down_backward", TORCH_BOX(&ops::down_backward));
   library.impl("weight_grad", TORCH_BOX(&ops::weight_grad));
+  library.impl("factor_grad", TORCH_BOX(&ops::factor_grad));
   library.impl("transpose", TORCH_BOX(&ops::transpose));
 }

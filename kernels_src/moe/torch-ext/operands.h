@@ -50,6 +50,36 @@ inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& b
   return weights;
 }
 
+inline Array array_of(Call& call, const Tensor& tensor, const char* name, Shape shape) {
+  call.check(tensor, name, shape, tensor.scalar_type());
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  return {
+      tensor.data_ptr(), dtype_of(tensor, name), {sizes[0], sizes[1], sizes[2]}, {strides[0], strides[1], strides[2]}};
+}
+
+inline void check_rank(int64_t rank) {
+  HK_CHECK(rank > 0 && rank <= kMaxRank, "expected a rank from 1 to ", kMaxRank, ", got ", rank);
+}
+
+// The weights plus scale * b @ a, if those are given.
+inline Weights adapted(Call& call, Weights weights, const MaybeTensor& a, const MaybeTensor& b, double scale) {
+  HK_CHECK(a.has_value() == b.has_value(), "expected both low-rank factors or neither, got one");
+  if (!a) return weights;
+  const Array first = array_of(call, *a, "lora_a", {weights.experts, kAny, weights.in});
+  check_rank(first.sizes[1]);
+  const Array second = array_of(call, *b, "lora_b", {weights.experts, weights.out, first.sizes[1]});
+  weights.low_rank = {first, swapped(second), float(scale), nullptr};
+  return weights;
+}
+
+// A tensor in which the product leaves its low rows, for the factors' gradients.
+inline MaybeTensor keep_low_rows(const Call& call, Weights& weights, const Routing& routing, ScalarType dtype) {
+  if (weights.low_rank.rank() == 0) return std::nullopt;
+  const Tensor low = call.empty({routing.rows(), padded_rank(weights.low_rank.rank())}, dtype);
+  weights.low_rank.low = low.data_ptr();
+  return low;
+}
+
 inline void check_slots(int64_t tokens, int64_t top_k, int64_t experts) {
   HK_CHECK(tokens > 0 && top_k > 0 && experts > 0, "expected at least one token, choice and expert, got ", tokens, ", ",
            top_k, " and ", experts);

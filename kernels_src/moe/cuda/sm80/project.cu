@@ -81,9 +81,8 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
   const RowTile tile = RowTileWalk<kMaxGroups>(routing.offsets, routing.experts, order)(blockIdx.x, 0);
   if (!tile.valid()) return;
   const Columns columns(projection, tile.column);
-  const Weights& w = projection.weights;
-  const T* weights = static_cast<const T*>(w.data) + tile.expert * w.expert_stride;
-  const int depth = w.in;
+  const Matrix& low = projection.expansion.low;
+  const int depth = projection.weights.in, own_steps = ceil_div(depth, kStepDepth);
 
   // Padding rows repeat token 0; nothing reads their results.
   uint32_t input_row[kMaxGroups];
@@ -93,8 +92,30 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
     input_row[i] = projection.gathers ? unsigned(max(routing.row_slot[row], 0)) / unsigned(routing.top_k) : row;
   }
 
+  const auto copy_weights = [&](uint32_t b, const Weights& w, int first) {
+    const T* weights = static_cast<const T*>(w.data) + tile.expert * w.expert_stride;
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      const int row = columns.weight_row(64 * block);
+      if constexpr (kWeightMajor == Major::kDepth) {
+        copy_block(b + block * kBlockBytes, weights, w.out, w.in, w.out_stride, row, first);
+      } else {
+        copy_block(b + block * kBlockBytes, weights, w.in, w.out, w.in_stride, first, row);
+      }
+    }
+  };
+  const auto copy_expansion = [&](uint32_t a, uint32_t b, int first) {
+#pragma unroll 1
+    for (int block = 0; block < 2; ++block) {
+      copy_block(a + block * kBlockBytes, static_cast<const T*>(low.data), tile.first_row + tile.groups * kGroupRows,
+                 low.cols, low.cols, tile.first_row + 64 * block, first);
+    }
+    copy_weights(b, projection.expansion.b, first);
+  };
+
   GemmTile<T, Major::kDepth, kWeightMajor> gemm(shared_memory);
-  gemm.multiply(ceil_div(depth, kStepDepth), tile.groups, [&](uint32_t a, uint32_t b, int step) {
+  gemm.multiply(own_steps + ceil_div(int(low.cols), kStepDepth), tile.groups, [&](uint32_t a, uint32_t b, int step) {
+    if (step >= own_steps) return copy_expansion(a, b, (step - own_steps) * kStepDepth);
     const int first = step * kStepDepth;
     const bool inside = first + copy_col() < depth;
     const char* input = static_cast<const char*>(projection.input.data) + (inside ? first + copy_col() : 0) * sizeof(T);
@@ -103,15 +124,7 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
       const char* source = row_address(input, input_row[i], depth * sizeof(T));
       if (i < tile.groups) copy_chunk(a, i, source, inside);
     }
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      const int row = columns.weight_row(64 * block);
-      if constexpr (kWeightMajor == Major::kDepth) {
-        copy_block(b + block * kBlockBytes, weights, w.out, depth, w.out_stride, row, first);
-      } else {
-        copy_block(b + block * kBlockBytes, weights, depth, w.out, w.in_stride, first, row);
-      }
-    }
+    copy_weights(b, projection.weights, first);
   });
 
   switch (projection.gate.gating) {

@@ -44,15 +44,18 @@ struct RowProduct {
   static constexpr int kMaxWidth = kMaxGroups * kGroupRows;
 
   CUtensorMap weights, rows;
-  const T* tokens;  // the input if it is gathered, else null
+  CUtensorMap factor, low;  // of the expansion, whose steps come last
+  const T* tokens;          // the input if it is gathered, else null
   const int *offsets, *row_slot;
   int* tile_counter;
-  int experts, top_k, depth, cluster;
+  int experts, top_k, depth, low_steps, cluster;
   TileOrder order;
 
   RowProduct(const Launcher& launch, const RowOperands& operands, const Routing& routing)
       : weights(weight_map(operands.weights)),
         rows{},
+        factor{},
+        low{},
         tokens(nullptr),
         offsets(routing.offsets),
         row_slot(routing.row_slot),
@@ -60,12 +63,14 @@ struct RowProduct {
         experts(routing.experts),
         top_k(routing.top_k),
         depth(operands.weights.in),
+        low_steps(ceil_div(operands.expansion.low.cols, kStepDepth)),
         // Sharing the weights between two blocks pays once an expert has more rows than one block takes.
         cluster(routing.slots() > routing.experts * kMaxWidth ? 2 : 1),
         order{.columns = int(ceil_div(operands.weights.out, kTileHeight)),
               .cluster = cluster,
               .band = 8,
               .by_size = depth >= 8192 && routing.slots() >= 1024 * routing.experts} {
+    if (low_steps > 0) factor = weight_map(operands.expansion.b), low = row_map(operands.expansion.low);
     if (!operands.gathers) {
       rows = row_map(operands.input);
     } else if (repays_gathering_first(operands.weights.out, routing)) {
@@ -79,20 +84,23 @@ struct RowProduct {
 
   __device__ __forceinline__ auto tile_order() const { return RowTileWalk<kMaxGroups>(offsets, experts, order); }
   __device__ __forceinline__ bool gathers() const { return tokens != nullptr; }
-  __device__ __forceinline__ int steps(const Tile&) const { return ceil_div(unsigned(depth), kStepDepth); }
+  __device__ __forceinline__ int own_steps() const { return ceil_div(unsigned(depth), kStepDepth); }
+  __device__ __forceinline__ int steps(const Tile&) const { return own_steps() + low_steps; }
 
   // weight_row(block) is where one of the tile's four blocks begins in the expert's weights.
   template <class Locate>
   __device__ __forceinline__ void load_operands(Loader<RowRing>& loader, const Tile& tile, int step,
                                                 Locate weight_row) const {
-    const int col = step * kStepDepth, groups = gathers() ? 0 : tile.groups;
-    loader.load_a(weights, groups * kGroupBytes, [&](int block) {
+    const bool expands = step >= own_steps();
+    const int col = (expands ? step - own_steps() : step) * kStepDepth,
+              groups = gathers() && !expands ? 0 : tile.groups;
+    loader.load_a(expands ? factor : weights, groups * kGroupBytes, [&](int block) {
       const int row = weight_row(block);
       return kWeightMajor == Major::kDepth ? Corner{tile.expert, row, col} : Corner{tile.expert, col, row};
     });
 #pragma unroll 1
     for (int group = 0; group < groups; ++group) {
-      loader.load_b(group * kGroupBytes, rows, {0, tile.first_row + group * kGroupRows, col});
+      loader.load_b(group * kGroupBytes, expands ? low : rows, {0, tile.first_row + group * kGroupRows, col});
     }
   }
 
@@ -109,7 +117,7 @@ struct RowProduct {
     for (int i = 0; i < kMaxGroups; ++i) token[i] /= top_k;
 
 #pragma unroll 1
-    for (int col = chunk * kVectorSize; col < steps(tile) * kStepDepth; col += kStepDepth) {
+    for (int col = chunk * kVectorSize; col < own_steps() * kStepDepth; col += kStepDepth) {
       const bool inside = col < depth;
       const char* source = reinterpret_cast<const char*>(tokens + (inside ? col : 0));
       gatherer.step([&](uint32_t b) {
@@ -120,6 +128,8 @@ struct RowProduct {
         }
       });
     }
+#pragma unroll 1
+    for (int step = 0; step < low_steps; ++step) gatherer.step([](uint32_t) {});
   }
 
   // The width of a product is part of the instruction, so each width has its own loop.

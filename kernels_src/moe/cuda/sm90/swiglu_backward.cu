@@ -187,8 +187,9 @@ void swiglu_backward_as(const Launcher& launch, const Matrix& grad_out, const We
   float* terms = row_scores + rows;
   int* tile_counter = reinterpret_cast<int*>(terms + term_count * rows);
 
+  const RowOperands product = row_operands(launch, grad_out, true, weights, routing, tile_counter);
   launch(spread_scores<T>, {ceil_div(rows, kThreads), kThreads}, routing, operands, row_scores, tile_counter);
-  launch_gemm(launch, SwigluBackward<T, kWeightMajor>{{launch, {grad_out, true, weights, tile_counter}, routing},
+  launch_gemm(launch, SwigluBackward<T, kWeightMajor>{{launch, product, routing},
                                                       row_map(operands.pre, 2, 2),
                                                       row_map(operands.grad_pre, 2, 2),
                                                       row_map(operands.scaled_act),

@@ -6,5 +6,14 @@ from ._runtime.gates import ClampedGate
 from .examples import example_calls
 from .experts import moe_experts
 from .transpose import transpose_experts
+from .weight import Weight
 
-__all__ = ["ClampedGate", "example_calls", "moe_experts", "reference", "set_fallback_handler", "transpose_experts"]
+__all__ = [
+    "ClampedGate",
+    "Weight",
+    "example_calls",
+    "moe_experts",
+    "reference",
+    "set_fallback_handler",
+    "transpose_experts",
+]

@@ -1,10 +1,13 @@
 """The layer's argument checks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import native
 from ._runtime import (
+    KERNEL_FLOATS,
     NO_WORK,
     Obstacle,
     check_dtype,
@@ -67,3 +70,19 @@ def check_experts(
         obstacle = f"the cuda kernels take at most {native.CUDA_MAX_EXPERTS} experts; shard them"
     gate = None if callable(activation) else gate_arguments(activation, gated, interleaved)
     return obstacle, gate, width % native.WIDTH_STEP != 0 or inner % native.WIDTH_STEP != 0
+
+
+@checked_once
+def check_factors(name: str, data: Tensor, a: Any, b: Any, scale: float) -> Obstacle:
+    """Those of a `Weight` whose data has been checked."""
+    experts, outputs, inputs = data.shape
+    advice = "the term is lora_b @ lora_a"
+    check_floats(f"{name}.lora_a", a, (experts, "rank", inputs), data, advice)
+    check_floats(f"{name}.lora_b", b, (experts, outputs, a.shape[1]), data, advice)
+    if not 0 < a.shape[1] <= native.MAX_RANK:
+        raise ValueError(
+            f"expected {name} with a rank from 1 to {native.MAX_RANK}, got {a.shape[1]}; merge the factors"
+        )
+    if not isinstance(scale, (int, float)):
+        raise TypeError(f"expected {name}.lora_scale as a number, got {type(scale).__name__}; put it into lora_b")
+    return obstacle_to(KERNEL_FLOATS, a) or obstacle_to(KERNEL_FLOATS, b)

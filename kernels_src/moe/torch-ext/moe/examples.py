@@ -6,6 +6,7 @@ import torch
 
 from ._runtime import ExampleCall
 from ._runtime.gates import ClampedGate
+from .weight import Weight
 
 
 def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCall]:
@@ -29,6 +30,15 @@ def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCa
     for activation in (ClampedGate(9.0, alpha=1.7, up_offset=1.0), _tanh_gate):
         options = {"activation": activation, "interleaved": True, "up_bias": up_bias, "down_bias": down_bias}
         yield "moe_experts", transposed, options
+
+    def adapted(data: torch.Tensor, rank: int) -> Weight:
+        """With factors in fp32, which lie in memory as PEFT keeps them."""
+        a = torch.randn(experts, rank, data.shape[2], device=device) / data.shape[2] ** 0.5
+        return Weight(data, a, torch.randn(data.shape[1], rank, experts, device=device).permute(2, 0, 1), 0.3)
+
+    for tokens, gate in ((length, "silu"), (1, "silu"), (length, _tanh_gate)):
+        hidden, up, down, *routing = layer(torch.bfloat16, tokens)
+        yield "moe_experts", (hidden, adapted(up, 5), adapted(down, 24), *routing), {"activation": gate}
     yield "transpose_experts", (torch.randn(3, length, inner, device=device, dtype=torch.bfloat16),), {}
 
 

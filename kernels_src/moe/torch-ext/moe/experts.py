@@ -1,6 +1,7 @@
 """The experts layer: checks its arguments and picks the way to run them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,14 +9,15 @@ from torch import Tensor
 from . import autograd, native, reference
 from ._runtime import autocast, runs_natively
 from ._runtime.gates import ClampedGate, apply_gate
-from .checks import check_experts
-from .padding import pad_activation, pad_last, pad_up_features
+from .checks import check_experts, check_factors
+from .padding import pad_activation, pad_last, pad_up_features, pad_weight
+from .weight import Weight
 
 
 def moe_experts(
     hidden: Tensor,
-    up_proj: Tensor,
-    down_proj: Tensor,
+    up_proj: Tensor | Weight,
+    down_proj: Tensor | Weight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -30,7 +32,7 @@ def moe_experts(
     Args:
         hidden: [T, H].
         up_proj: [E, 2I, H] with the gate first, or [E, I, H] if not gated. Pass transposed weights as `weight.mT`.
-        down_proj: [E, H, I].
+        down_proj: [E, H, I]. Either projection may be a `Weight`, which adds a low-rank term.
         top_k_index: [T, k] expert ids. An id outside [0, E) adds nothing and gets no gradient.
         top_k_weights: [T, k], in any floating-point dtype.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "identity" or a `ClampedGate`, which are fused; or a
@@ -43,15 +45,23 @@ def moe_experts(
     Returns:
         [T, H], in the dtype of `hidden`, or autocast's.
     """
-    hidden, up_proj, down_proj, up_bias, down_bias = autocast(hidden, up_proj, down_proj, up_bias, down_bias)
+    up, up_a, up_b, up_scale = up_proj if isinstance(up_proj, tuple) else (up_proj, None, None, 1.0)
+    down, down_a, down_b, down_scale = down_proj if isinstance(down_proj, tuple) else (down_proj, None, None, 1.0)
+    hidden, up, down, up_bias, down_bias = autocast(hidden, up, down, up_bias, down_bias)
     obstacle, gate, needs_padding = check_experts(
-        hidden, up_proj, down_proj, top_k_index, top_k_weights, up_bias, down_bias, activation, gated, interleaved
+        hidden, up, down, top_k_index, top_k_weights, up_bias, down_bias, activation, gated, interleaved
     )
+    if up_a is not None or up_b is not None:
+        of_factors = check_factors("up_proj", up, up_a, up_b, up_scale)
+        obstacle = obstacle or of_factors
+    if down_a is not None or down_b is not None:
+        of_factors = check_factors("down_proj", down, down_a, down_b, down_scale)
+        obstacle = obstacle or of_factors
     if not runs_natively("moe_experts", obstacle):
         return reference.moe_experts(
             hidden,
-            up_proj,
-            down_proj,
+            Weight(up, up_a, up_b, up_scale),
+            Weight(down, down_a, down_b, down_scale),
             top_k_index,
             top_k_weights,
             activation=activation,
@@ -62,31 +72,33 @@ def moe_experts(
         )
 
     if needs_padding:
-        (_, width, inner), step = down_proj.shape, native.WIDTH_STEP
+        (_, width, inner), step = down.shape, native.WIDTH_STEP
+        pad_features = partial(pad_up_features, step=step, gated=gated, interleaved=interleaved)
         return moe_experts(
             pad_last(hidden, step),
-            pad_last(pad_up_features(up_proj, step, gated, interleaved), step),
-            pad_last(pad_last(down_proj.mT, step).mT, step),
+            pad_weight(Weight(up, up_a, up_b, up_scale), step, pad_features),
+            pad_weight(Weight(down, down_a, down_b, down_scale), step, lambda one: pad_last(one.mT, step).mT),
             top_k_index,
             top_k_weights,
             activation=pad_activation(activation, inner, step, gated, interleaved),
             gated=gated,
             interleaved=interleaved,
-            up_bias=None if up_bias is None else pad_up_features(up_bias, step, gated, interleaved),
+            up_bias=None if up_bias is None else pad_features(up_bias),
             down_bias=None if down_bias is None else pad_last(down_bias, step),
         )[:, :width].contiguous()
 
     ids = top_k_index if top_k_index.dtype == torch.int64 else top_k_index.long()
     scores = top_k_weights if top_k_weights.dtype in (hidden.dtype, torch.float32) else top_k_weights.float()
     if gate is not None:
-        return autograd.experts(hidden, up_proj, down_proj, ids, scores, up_bias, down_bias, *gate)
+        numbers = up_scale, down_scale, *gate
+        return autograd.experts(hidden, up, down, ids, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, numbers)
 
-    routing = native.route(ids, up_proj.shape[0])
-    pre = autograd.up(hidden, up_proj, up_bias, *routing)
+    routing = native.route(ids, up.shape[0])
+    pre = autograd.up(hidden, up, up_bias, up_a, up_b, up_scale, *routing)
     if torch.is_grad_enabled():
         # Unused rows are uninitialised, and would reach the gradients of the function's own parameters.
         used = routing[1][:, None] >= 0
         act = torch.where(used, apply_gate(torch.where(used, pre, 0), activation, gated, interleaved), 0)
     else:
         act = apply_gate(pre, activation, gated, interleaved)
-    return autograd.down(act, down_proj, down_bias, scores, *routing)
+    return autograd.down(act, down, down_bias, down_a, down_b, down_scale, scores, *routing)

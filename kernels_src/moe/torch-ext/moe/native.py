@@ -1,5 +1,7 @@
 """The native ops, each given by the shapes of its results, and their limits. moe.h says what they compute."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ._runtime import DEVICE_TYPE, native_op
 DTYPES = (torch.bfloat16, torch.float16 if DEVICE_TYPE == "cuda" else torch.float32)
 WIDTH_STEP = 8 if DEVICE_TYPE == "cuda" else 1  # they take widths that are multiples of this
 CUDA_MAX_EXPERTS = 2048  # kMaxExperts in cuda/route.cu
+MAX_RANK = 4096  # kMaxRank in moe.h
 _ROW_ALIGN = 16 if DEVICE_TYPE == "cuda" else 1  # kRowAlign in moe.h
 
 
@@ -23,14 +26,19 @@ def route(top_k_index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return _routing(top_k_index, experts)
 
 
-@native_op
-def up(hidden: Tensor, weight: Tensor, bias: Tensor | None, *routing: Tensor) -> Tensor:
-    return hidden.new_empty(routing[1].shape[0], weight.shape[1])
+def _low(like: Tensor, rows: int, a: Tensor | None) -> Tensor | None:
+    return None if a is None else like.new_empty(rows, (a.shape[1] + _ROW_ALIGN - 1) // _ROW_ALIGN * _ROW_ALIGN)
 
 
 @native_op
-def down(act: Tensor, weight: Tensor, bias: Tensor | None, scores: Tensor | None, *routing: Tensor) -> Tensor:
-    return act.new_empty(routing[2].shape[0], weight.shape[1])
+def up(hidden: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, *rest: Any) -> tuple[Tensor, Any]:
+    rows = rest[-2].shape[0]
+    return hidden.new_empty(rows, weight.shape[1]), _low(hidden, rows, a)
+
+
+@native_op
+def down(act: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, *rest: Any) -> tuple[Tensor, Any]:
+    return act.new_empty(rest[-1].shape[0], weight.shape[1]), _low(act, act.shape[0], a)
 
 
 @native_op
@@ -39,20 +47,29 @@ def experts(hidden: Tensor, *_: object) -> Tensor:
 
 
 @native_op
-def experts_with_pre(
-    hidden: Tensor, up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, *_: object
-) -> tuple[Tensor, ...]:
-    """The result of `experts`, then the pre-activation and the routing."""
+def experts_with_pre(hidden: Tensor, up_proj: Tensor, down_proj: Tensor, top_k_index: Tensor, *rest: Any) -> Any:
+    """The result of `experts`, then the pre-activation, the low rows of both projections and the routing."""
     routing = _routing(top_k_index, up_proj.shape[0])
-    return hidden.new_empty(hidden.shape), hidden.new_empty(routing[1].shape[0], up_proj.shape[1]), *routing
+    rows, up_a, down_a = routing[1].shape[0], rest[3], rest[5]
+    lows = _low(hidden, rows, up_a), _low(hidden, rows, down_a)
+    return hidden.new_empty(hidden.shape), hidden.new_empty(rows, up_proj.shape[1]), *lows, *routing
 
 
 @native_op
-def down_backward(
-    grad_out: Tensor, weight: Tensor, pre: Tensor, scores: Tensor, *_: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_scores = scores.new_empty(scores.shape, dtype=torch.float32)
-    return pre.new_empty(pre.shape), pre.new_empty(pre.shape[0], weight.shape[1]), grad_scores
+def down_backward(grad_out: Tensor, weight: Tensor, a: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+    pre, scores = rest[2:4]
+    rows, grad_scores = pre.shape[0], scores.new_empty(scores.shape, dtype=torch.float32)
+    return pre.new_empty(pre.shape), pre.new_empty(rows, weight.shape[1]), grad_scores, _low(pre, rows, a)
+
+
+@native_op
+def factor_grad(factor: Tensor, *rest: Any) -> Tensor:
+    (experts, rank, _), experts_last = factor.shape, rest[-1]
+    return (
+        factor.new_empty_strided(factor.shape, (1, experts, rank * experts))
+        if experts_last
+        else factor.new_empty(factor.shape)
+    )
 
 
 @native_op

@@ -1,9 +1,12 @@
 """Zero padding for widths that the CUDA kernels don't take. A zero weight adds nothing, whatever the gate does."""
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._runtime.gates import Activation, apply_gate
+from .weight import Weight
 
 
 def pad_last(tensor: Tensor, step: int) -> Tensor:
@@ -18,6 +21,12 @@ def pad_up_features(tensor: Tensor, step: int, gated: bool, interleaved: bool) -
     else:
         tensor = pad_last(tensor, 2 * step if gated else step)
     return tensor.movedim(-1, 1)
+
+
+def pad_weight(weight: Weight, step: int, pad_outputs: Callable[[Tensor], Tensor]) -> Weight:
+    data, a, b, scale = weight
+    factors = (None, None) if a is None or b is None else (pad_last(a, step), pad_outputs(b))
+    return Weight(pad_last(pad_outputs(data), step), *factors, scale)
 
 
 def pad_activation(activation: Activation, inner: int, step: int, gated: bool, interleaved: bool) -> Activation:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ._runtime import read_values
 from ._runtime.gates import Activation, apply_gate
+from .weight import Weight
 
 
 def transpose_experts(weight: Tensor) -> Tensor:
@@ -14,8 +15,8 @@ def transpose_experts(weight: Tensor) -> Tensor:
 
 def moe_experts(
     hidden: Tensor,
-    up_proj: Tensor,
-    down_proj: Tensor,
+    up_proj: Tensor | Weight,
+    down_proj: Tensor | Weight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -26,16 +27,17 @@ def moe_experts(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     top_k, width = top_k_index.shape[1], hidden.shape[1]
-    routed = _Routed(top_k_index.flatten(), up_proj.shape[0])
+    up, down = (Weight(one) if isinstance(one, Tensor) else one for one in (up_proj, down_proj))
+    routed = _Routed(top_k_index.flatten(), up.data.shape[0])
     rows = routed.spread(hidden[:, None].expand(-1, top_k, -1).reshape(-1, width))
-    rows = apply_gate(routed.linear(rows, up_proj, up_bias), activation, gated, interleaved)
-    slots = routed.collect(routed.linear(rows, down_proj, down_bias))
+    rows = apply_gate(routed.linear(rows, up, up_bias), activation, gated, interleaved)
+    slots = routed.collect(routed.linear(rows, down, down_bias))
     return combine(slots, torch.where(routed.chosen.view(top_k_index.shape), top_k_weights, 0))
 
 
-def project(slots: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def project(slots: Tensor, ids: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Each slot through the expert that its id names: [slots, in] -> [slots, out]."""
-    routed = _Routed(ids, weight.shape[0])
+    routed = _Routed(ids, weight.data.shape[0])
     return routed.collect(routed.linear(routed.spread(slots), weight, bias))
 
 
@@ -62,8 +64,14 @@ class _Routed:
         rows = slots.new_zeros(self.layout.rows, slots.shape[1])
         return rows.index_copy(0, self.layout.slot_row, torch.where(self.chosen, slots, 0))
 
-    def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.layout.linear(rows, weight, bias)
+    def linear(self, rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        data, a, b, scale = weight
+        out = self.layout.linear(rows, data, bias)
+        if a is None or b is None:
+            return out
+        return out + self.layout.linear(
+            scale * self.layout.linear(rows, a.to(data.dtype), None), b.to(data.dtype), None
+        )
 
     def collect(self, rows: Tensor) -> Tensor:
         return torch.where(self.chosen, rows.index_select(0, self.layout.slot_row), 0)
