@@ -29,6 +29,7 @@ ADAPTERS = (
     Adapter("attention", ".attention.adapter"),
     Adapter("moe", ".moe.forward"),
     Adapter("moe", ".moe.blocks", follows_name=True),
+    Adapter("moe", ".lora.experts", follows_name=True),
     Adapter("mra", ".mra.adapter"),
     Adapter("ssm", ".ssm.adapter"),
     Adapter("gemm", ".loss.head"),

@@ -105,13 +105,16 @@ def test_a_hook_on_a_part_gets_what_stock_gives_it(family, child, calls):
     assert any("a hook" in row.reason for row in hub_kernels.report(models[1]))
 
 
-def test_lora_on_the_experts_trains_on_the_kernel(calls):
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
+@each_family
+def test_lora_on_the_experts_trains_on_the_kernel(family, calls):
+    targets = ["experts.gate_up_proj", "experts.down_proj", "mlp.input_linear.weight", "mlp.output_linear.weight"]
     model = get_peft_model(
-        build(), LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+        build(family, intermediate_size=32),  # which makes the first projection square
+        LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False),
     )
     got, expected = (results(one, one(tokens()).logits) for one in (switched(model), model))
     assert len(calls) == 2 and got.keys() == expected.keys()
+    assert all(isinstance(weight, hub_kernels.ops.Weight) for call in calls for weight in call.args[1:3])
     assert max(error(got[name], expected[name]) for name in got) < 1e-5
 
 

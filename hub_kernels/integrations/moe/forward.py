@@ -12,6 +12,7 @@ from ...plain import is_plain_tensor
 from ..compat import default_experts
 from ..experts_name import OURS, is_experts, is_quantised, name_of
 from ..forwards import stock_forward
+from ..lora.handover import with_terms
 from ..plans import Forward, Plan, note_stock_call
 from .gates import GateReader, gate_of, gate_reader
 
@@ -24,12 +25,12 @@ def recognise(module: nn.Module) -> Plan | None:
         return None
     if is_quantised(module):
         return Plan("moe", reason=_QUANTISED)
-    if (owner := _decorated(type(module))) is None:
+    if (owner := decorated_class(type(module))) is None:
         return Plan("moe", reason="its forward has been replaced")
     return Plan("moe", partial(_by_name, gate_reader(module)), owner=owner, covers=("act_fn",))
 
 
-def _decorated(kind: type) -> type | None:
+def decorated_class(kind: type) -> type | None:
     """The class whose `forward` looks the name up. A subclass's may do more."""
     bases = (base for base in kind.__mro__ if "forward" in vars(base))
     return next((base for base in bases if getattr(stock_forward(base), "__globals__", None) is vars(moe)), None)
@@ -78,8 +79,7 @@ def _run(
     activation, interleaved = read_gate(experts)
     return moe_experts(
         hidden,
-        up_proj,
-        down_proj,
+        *with_terms(experts, up_proj, down_proj),
         index,
         weights,
         activation=activation,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...ops.moe import moe_experts
+from ...ops.moe import Weight, moe_experts
 from ...plain import GLOBAL_HOOKS
 from ..compat import is_output_recorder
 from .gates import activation_name
@@ -25,7 +25,9 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def run_gated(hidden: Tensor, up: Tensor, down: Tensor, index: Tensor, weights: Tensor, act_fn: Any) -> Tensor:
+def run_gated(
+    hidden: Tensor, up: Tensor | Weight, down: Tensor | Weight, index: Tensor, weights: Tensor, act_fn: Any
+) -> Tensor:
     return moe_experts(hidden, up, down, index, weights, activation=activation_name(act_fn) or _unfused(act_fn))
 
 

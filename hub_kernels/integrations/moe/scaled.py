@@ -1,7 +1,7 @@
 """Blocks that scale a token by its score before its experts, as in Llama 4, whose stock code runs all of them.
 
-The block still calls its experts' module, with the chosen ids as one more argument. So LoRA on the experts' weights,
-and accelerate's placement of them, take effect as before.
+The block still calls its experts' module, with the chosen ids as one more argument. So PEFT's wrappers, and
+accelerate's placement of the weights, take effect as before.
 """
 
 from functools import partial
@@ -14,6 +14,7 @@ from ...plain import is_plain_tensor
 from .. import experts_name
 from ..block_probes import small_copy, stock_class, values, verdict
 from ..forwards import stock_forward
+from ..lora.handover import with_terms
 from ..plans import Forward, Plan, note_stock_call, plan_of
 from .parts import HOOKED, NOT_PLAIN, PROBE_INNER, PROBE_TOKENS, PROBE_WIDTH, formula, has_hooks, run_gated
 
@@ -46,7 +47,7 @@ def run_experts(experts: Any, stock: Forward, hidden_states: Tensor, expert_ids:
     if expert_ids is None:
         return stock(experts, hidden_states)
     up, down, ones = experts.gate_up_proj, experts.down_proj, torch.ones_like(expert_ids, dtype=torch.float32)
-    return run_gated(hidden_states, up.mT, down.mT, expert_ids, ones, experts.act_fn)
+    return run_gated(hidden_states, *with_terms(experts, up.mT, down.mT), expert_ids, ones, experts.act_fn)
 
 
 def _layers(experts: Any) -> list[Any]:
