@@ -1,5 +1,6 @@
 """Whether a call of a layer can run natively. If it can't, the layer runs its stock code, and `report` says why."""
 
+import warnings
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -10,14 +11,14 @@ from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from .. import settings
-from ..errors import KernelError
+from ..errors import FallbackWarning, KernelError
 from ..ops._dispatch import kernel_for
 from .plans import note_stock_call
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 TRACED = "it is being compiled, exported or traced"
 ODD_ARGUMENTS = "the kernels don't take its arguments"
+UNSKIPPABLE = "its activation has hooks, or has changed"
 REFUSALS = (TypeError, ValueError)  # what an op raises for arguments that stock code may well take
 
 # By kernel: an op of the oldest version that these adapters can use. A project may be locked to an older one.
@@ -31,9 +32,9 @@ def native_for(layer: Any, x: Any, kernel: str = "rowwise") -> Any:
         try:
             package = kernel_for(kernel, x.device)
         except KernelError as error:
-            if settings.strict():
-                raise
+            # Not even strict mode raises: a deployment that has only the other kernels needs none of this one.
             reason = _failures[kernel, x.device] = f"{kernel} can't be loaded: {str(error).splitlines()[0]}"
+            warnings.warn(f"{kernel} can't be loaded, so its layers run stock code: {error}", FallbackWarning, 2)
         else:
             if not (reason := _flaw_of(package, kernel)):
                 return package

@@ -67,6 +67,11 @@ def is_bypassed(module: nn.Module) -> bool:
     return own is not None and type(module).forward not in [getattr(one, "__func__", one) for one in _layers(own)]
 
 
+def is_unwrapped(kind: type) -> bool:
+    """Whether the class has since been given a `forward` that shows no sign of calling the wrapper."""
+    return not any(isinstance(one, FunctionType) and one in _sites for one in _layers(_find(kind)[1]))
+
+
 def _layers(function: Any) -> list[Any]:
     """A function, and all that it wraps."""
     outer: list[Any] = []

@@ -64,7 +64,7 @@ class Slot:
         self.plan: Plan | None = None  # the first that runs
         self.site = ""  # names the wrapped `forward` that calls `run`
         self.run: Any = None
-        self.is_whole = False  # no subclass or other plan adds to `plan`
+        self.whole: Forward | None = None  # the class's `forward`, if no subclass or other plan adds to `plan`
         self.stock_calls: dict[str, str] = {}  # for each reason, the `kernel` of `note_stock_call`
         _slots[id(self)] = self
 
@@ -97,7 +97,7 @@ class Slot:
         twin = memo[id(self)] = type(self)(memo.get(id(self.module())), self.chosen, self.named)
         twin.parent, twin.stale = copy.deepcopy(self.parent, memo), self.stale
         twin.plans, twin.plan, twin.site, twin.run = self.plans, self.plan, self.site, self.run
-        twin.is_whole = self.is_whole
+        twin.whole = self.whole
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,7 +133,7 @@ def has_plan(module: Any, plan: Plan) -> bool:
 def plan_if_skippable(module: Any) -> Plan | None:
     """The plan of a child whose work a parent may do without calling it. Ask at each call, since hooks come and go."""
     slot = module._kernel_slot
-    return None if slot is None or not slot.is_whole or is_hooked(module) else slot.plan
+    return None if slot is None or slot.whole is not type(module).forward or is_hooked(module) else slot.plan
 
 
 def note_stock_call(module: Any, reason: str, kernel: str = "") -> None:

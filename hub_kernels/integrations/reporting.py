@@ -8,7 +8,7 @@ from torch import nn
 from . import experts_name, switch
 from .adapters import ADAPTERS, Adapter
 from .compat import transformers_error
-from .forwards import is_bypassed
+from .forwards import is_bypassed, is_unwrapped
 from .plans import Plan, slot_of
 
 NO_KERNEL = "no kernel for this kind of layer"
@@ -76,7 +76,7 @@ def _status(module: nn.Module, adapters: list[Adapter]) -> tuple[str | None, str
             kernel = "moe"
         elif running:
             return None, f"the config has experts_implementation={name!r}: call enable(model)"
-    if kernel is not None and is_bypassed(module):
+    if kernel is not None and (is_bypassed(module) or (running and is_unwrapped(running.owner or type(module)))):
         return None, "its forward has been replaced"
     if kernel is not None:
         return kernel, _some_calls(module)

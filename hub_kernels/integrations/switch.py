@@ -181,8 +181,8 @@ def _follow(module: nn.Module, slot: Slot, plans: tuple[Plan, ...]) -> None:
     rebind(module)
     site, first = sites[0]
     slot.run = _chained([plan.run for one, plan in sites if one == site and plan.run])
-    slot.is_whole = len(sites) == 1 and stock_forward(first.owner or type(module)) is stock_forward(type(module))
-    slot.site, slot.plan = site, first
+    is_whole = len(sites) == 1 and stock_forward(first.owner or type(module)) is stock_forward(type(module))
+    slot.site, slot.plan, slot.whole = site, first, type(module).forward if is_whole else None
 
 
 def _chained(runs: list[Forward]) -> Forward:

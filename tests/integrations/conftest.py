@@ -1,3 +1,4 @@
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from hub_kernels.integrations.mra import forward as mra_forward
 from ..harness import native_device
 from ..moe.conftest import one_thread  # noqa: F401 (a fixture that every test uses)
 from ..mra.conftest import REFERENCES
+from ..rowwise.conftest import REFERENCES as ROWWISE_REFERENCES
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +72,27 @@ def fused_calls(monkeypatch):
     spy = mock.Mock(wraps=mra_forward.mra_attention)
     monkeypatch.setattr(mra_forward, "mra_attention", spy)
     return spy.call_args_list
+
+
+@pytest.fixture(params=["cpu"])
+def rowwise(request):
+    """The native package. The test fails if one of its references runs."""
+    return hub_kernels.get_kernel("rowwise", device=native_device("rowwise", request, ROWWISE_REFERENCES))
+
+
+@pytest.fixture
+def launches(rowwise, monkeypatch):
+    """How often each op of a decoder's layers has run."""
+    counts = Counter()
+
+    def spy(name, op):
+        def counted(*args, **kwargs):
+            result = op(*args, **kwargs)
+            counts[name] += 1
+            return result
+
+        return counted
+
+    for name in ("rms_norm", "add_rms_norm", "rope", "gated_activation", "route"):
+        monkeypatch.setattr(rowwise, name, spy(name, getattr(rowwise, name)))
+    return counts

@@ -138,9 +138,14 @@ def test_disable(count_calls):
     assert torch.equal(torch.jit.script(first)(x), first(x))
 
 
-def test_enable_needs_a_model():
-    with pytest.raises(ValueError, match=r"call enable\(model, kernels=\['rowwise'\]\)"):
-        hub_kernels.enable(kernels=["rowwise"])
+def test_without_a_model_no_layer_norm_is_swapped(count_calls, everywhere):
+    early = bert()
+    hub_kernels.enable(kernels=["rowwise"])
+    for model in (early, bert()):
+        assert count_calls(model, torch.arange(8)[None]) == 0
+        assert ("LayerNorm", 6, None, "not enabled: call enable(model, kernels=['rowwise'])") in hub_kernels.report(
+            model
+        )
 
 
 def test_a_class_derived_after_the_swap(count_calls):
@@ -171,6 +176,6 @@ def test_tracing(device):
 
 
 def test_a_refusal_switches_nothing():
-    with pytest.raises(ValueError, match="expected a model"):
-        hub_kernels.enable(kernels=["mra", "rowwise"])
+    with pytest.raises(ValueError, match="unknown"):
+        hub_kernels.enable(kernels=["mra", "rowise"])
     assert not switch.is_on_everywhere("mra")

@@ -131,10 +131,13 @@ def test_dense_models_have_no_experts_to_switch(calls):
 
     stock = build()
     expected = stock(tokens()).logits
-    hub_kernels.enable()
+    hub_kernels.enable(kernels="moe")
     model = build()
-    hub_kernels.enable(model)
+    with pytest.warns(UserWarning, match="switched no layer"):
+        hub_kernels.enable(model, kernels="moe")
     assert torch.equal(model(tokens()).logits, expected)
+    hub_kernels.enable(model)
+    assert error(model(tokens()).logits, expected) < 1e-5
     assert model.get_experts_implementation() == {"": "eager"}
     assert not calls
 
@@ -180,7 +183,7 @@ def test_weights_that_are_wrapped_later_take_the_stock_function(monkeypatch):
     ("arguments", "kind", "message"),
     [
         ({"kernels": ["moe", "meo"]}, ValueError, "'meo', which is unknown"),
-        ({"kernels": "gemm"}, ValueError, "'gemm', which has no transformers adapter"),
+        ({"kernels": "gem"}, ValueError, "'gem', which is unknown"),
         ({"kernels": 3}, TypeError, "list of names"),
         ({"model": "moe"}, TypeError, "expected a model"),
     ],
@@ -205,7 +208,7 @@ with torch.no_grad():
     torch.testing.assert_close(got, eager(tokens()).logits)
     torch.testing.assert_close(model(tokens()).logits, got)
 print(*(each.config._experts_implementation for each in (early, eager, model)))
-print(*(kernel.origin for kernel in hub_kernels.loaded()))
+print(*{kernel.origin for kernel in hub_kernels.loaded()})
 """
 
 

@@ -21,12 +21,14 @@ Site = tuple[dict[str, Any], str]  # a module's globals, and the name of one
 
 
 def recognise(module: nn.Module) -> Plan | None:
-    ropes = [(site, rope) for site in _callees(type(module)) if (rope := rope_of(site[0][site[1]]))]
-    if not ropes:
-        return None
-    known = [(site, rope) for site, rope in ropes if rope.is_known()]
+    kind: type = type(module)
+    if not (sites := _callees(kind)):
+        has_method = any(name.startswith("apply_rotary") for name in vars(kind))
+        return Plan("rowwise", reason="it has a method of its own for RoPE") if has_method else None
+    known = [(site, rope) for site in sites if (rope := rope_of(site[0][site[1]])) and rope.is_known()]
     if not known:
-        return Plan("rowwise", reason="the kernel lacks its kind of RoPE")
+        is_stock = all(_is_stock(names[name]) for names, name in sites)
+        return Plan("rowwise", reason=f"its RoPE {probes.NO_FORMULA if is_stock else 'has been patched'}")
     for (names, name), rope in known:
         names[name] = rope.replacement
     norms = tuple(name for name, child in module.named_children() if type(_settings(child)) is Norm)
@@ -51,6 +53,11 @@ def _run(sites: Any, norms: tuple[str, ...], attention: Any, stock: Forward, /, 
         inside.attention, deferring.norms = outer
 
 
+def _is_stock(function: Any) -> bool:
+    rope = rope_of(function)
+    return probes.is_stock_code(function) if rope is None else probes.are_stock(rope.helpers)
+
+
 def _settings(module: nn.Module) -> Any:
     plan = plan_of(module)
     return None if plan is None else plan.settings
@@ -58,7 +65,7 @@ def _settings(module: nn.Module) -> Any:
 
 @cache
 def _callees(kind: type) -> list[Site]:
-    """The globals that a class's methods use, for a class of transformers'."""
+    """The globals by which a class of transformers' applies RoPE. A name alone only gives `report` a reason."""
     if not probes.is_stock_code(stock_forward(kind)):
         return []
     bases = [base for base in kind.__mro__ if base.__module__.startswith("transformers.models.")]
@@ -69,13 +76,14 @@ def _callees(kind: type) -> list[Site]:
         for name in method.__code__.co_names
         if name in method.__globals__
     }
-    return [site for site in sites.values() if rope_of(site[0][site[1]])]
+    return [site for site in sites.values() if site[1].startswith("apply_rotary") or rope_of(site[0][site[1]])]
 
 
 @probes.once_for_each_kind
 def _norms_before_rope(module: nn.Module, norms: tuple[str, ...]) -> tuple[str, ...]:
     """Those whose results go nowhere else. The probe ends where the layer first reads what a stand-in lacks."""
-    arrived, spoiled = set(), set()
+    arrived: set[str] = set()
+    spoiled: set[str] = set()
 
     class Watched(Unnormed):
         def compute(self) -> Tensor:

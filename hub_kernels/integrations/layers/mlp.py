@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.moe import ClampedGate
-from ...plain import is_hooked
 from .. import probes
-from ..calls import in_order, native_for
+from ..calls import UNSKIPPABLE, in_order, native_for
 from ..formulas import ACTIVATIONS, gated_product
 from ..plans import Forward, Plan, note_stock_call
+
+_MOST_CHILDREN = 5
+_HUGE = 10_000
 
 
 class _Mlp(NamedTuple):
@@ -23,14 +25,15 @@ class _Mlp(NamedTuple):
     is_swapped: bool  # up comes before the gate
     activation: str | ClampedGate
     down: str
-    skipped: tuple[str, ...]  # the activation, if it is a child
+    skipped: tuple[probes.Activation, ...]  # one, if the activation is a child
 
 
 def recognise(module: nn.Module) -> Plan | None:
-    if not 2 <= len(module._modules) <= 4 or len(_projections(module)) < 2 or not probes.has_stock_code(module):
+    if not 2 <= len(module._modules) <= _MOST_CHILDREN or len(projections := _projections(module)) < 2:
         return None
-    mlp = _probe(module)
-    return None if mlp is None else Plan("rowwise", partial(_run, mlp), covers=mlp.skipped)
+    if probes.is_replaceable(module) and (mlp := _probe(module)):
+        return Plan("rowwise", partial(_run, mlp), covers=tuple(one.name for one in mlp.skipped))
+    return probes.left_stock(module, "MLP$") if len(projections) > 2 or "gate" in "".join(projections) else None
 
 
 def _run(mlp: _Mlp, module: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,8 +43,8 @@ def _run(mlp: _Mlp, module: Any, stock: Forward, /, *args: Any, **kwargs: Any) -
     if not mlp.settings.items() <= vars(module).items() or module._kernel_slot.stale:
         probes.note_change(module)
         return stock(module, *args, **kwargs)
-    if mlp.skipped and is_hooked(children[mlp.skipped[0]]):
-        note_stock_call(module, "its activation has hooks")
+    if mlp.skipped and not mlp.skipped[0].is_skippable(module):
+        note_stock_call(module, UNSKIPPABLE)
         return stock(module, *args, **kwargs)
     gate = children[mlp.first[0]](given[0])
     up = children[mlp.first[1]](given[0]) if len(mlp.first) > 1 else None
@@ -59,18 +62,17 @@ def _projections(module: nn.Module) -> dict[str, int]:
 
 @probes.once_for_each_kind
 def _probe(module: nn.Module) -> _Mlp | None:
-    widths = _projections(module)
-    skipped = {name: child for name, child in module.named_children() if probes.is_activation(child)}
+    widths, skipped = _projections(module), probes.activations_of(module)
     calls: list[tuple[str, Tensor, Tensor]] = []
 
     def project(name: str, x: Tensor) -> Tensor:
-        rows = max(2, 2048 // widths[name])  # values of all sizes, so that any limit shows
-        out = probes.random(1, rows, widths[name]) * (2 * probes.random(1, rows, widths[name])).exp()
+        shape = 2, max(1, 2048 // widths[name]), widths[name]  # values of all sizes, so that any limit shows
+        out = probes.random(*shape) * (2 * probes.random(*shape)).exp() * torch.tensor([1, _HUGE]).view(2, 1, 1)
         calls.append((name, x, out.to(x.dtype).requires_grad_()))
         return calls[-1][2]
 
     members = {name: partial(project, name) for name in widths}
-    activations = {name: partial(type(child).forward, child) for name, child in skipped.items()}
+    activations = {one.name: partial(one.forward, getattr(module, one.name)) for one in skipped}
     twin = probes.stand_in(module, members | activations)
     probes.call(twin, probes.random(1, 2, 8).bfloat16())
     if len(skipped) > 1 or len(calls) not in (2, 3) or calls[-1][1].dtype != torch.bfloat16:
@@ -86,9 +88,9 @@ def _probe(module: nn.Module) -> _Mlp | None:
     for activation, is_swapped in itertools.product(_activations(settings), (False, True)):
         expected = gated_product(halves[is_swapped], halves[not is_swapped], activation)
         rounding = 1e-5 * (expected.abs() + (halves[0] * halves[1]).abs())
-        if probes.agrees(got, expected, outputs) and ((got - expected).abs() <= rounding).all():
+        if ((got - expected).abs() <= rounding).all() and probes.agrees(got[0], expected[0], outputs):
             names, arguments = tuple(name for name, _, _ in first), tuple(probes.parameters_of(module))
-            return _Mlp(settings, arguments, names, is_swapped, activation, down, tuple(skipped))
+            return _Mlp(settings, arguments, names, is_swapped, activation, down, skipped)
     return None
 
 

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from .. import probes
 from ..calls import KERNEL_FLOATS, ODD_ARGUMENTS, REFUSALS, in_order, native_for
 from ..deferred import Deferred
+from ..forwards import stock_forward
 from ..plans import Forward, Plan, note_stock_call, plan_if_skippable
 
 _PLAIN_WEIGHTS = (nn.Parameter, Tensor)
-_WEIGHTLESS_WIDTH = 48
+_WEIGHTLESS_WIDTH = 53  # a prime: such a layer takes any width, so its groups can't be counted
 
 
 class Norm(NamedTuple):
@@ -31,12 +32,17 @@ class Norm(NamedTuple):
     gating: dict[str, Any]  # empty without a gate
     needs_gate: bool
     dtypes: dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]  # the result's, by those of x and the weight
+    helpers: tuple[probes.Helper, ...] = ()
 
     def weight_and_dtype(self, module: nn.Module, x: Tensor) -> tuple[Any, torch.dtype | None]:
         """The weight, and the dtype of the result. That is None if stock code has to run."""
         if not self.settings.items() <= vars(module).items():
             probes.note_change(module)
             return None, None
+        for home, name, helper in self.helpers:
+            if home[name] is not helper:
+                probes.note_change(module)
+                return None, None
         if not self.weight:
             return None, self.dtypes.get((x.dtype, None))
         weight = getattr(module, self.weight)
@@ -77,10 +83,14 @@ def plain_norm_of(module: Any) -> Norm | None:
 
 
 def recognise(module: nn.Module) -> Plan | None:
-    if module._modules or not _small_numbers(module) or not probes.has_stock_code(module):
-        return None
-    norm = _probe(module)
-    return None if norm is None else Plan("rowwise", partial(_run, norm), settings=norm)
+    if (
+        module._modules
+        or not _small_numbers(module)
+        or not probes.is_replaceable(module)
+        or not (norm := _probe(module))
+    ):
+        return probes.left_stock(module, "RMS_?Norm")
+    return Plan("rowwise", partial(_run, norm), settings=norm)
 
 
 def _run(norm: Norm, module: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +109,8 @@ def _run(norm: Norm, module: Any, stock: Forward, /, *args: Any, **kwargs: Any) 
             return _normalised(package, norm, x.to(torch.promote_types(x.dtype, dtype)), weight, gate).to(dtype)
         except REFUSALS:
             pass
-    note_stock_call(module, ODD_ARGUMENTS)
+    if not module._kernel_slot.stale:
+        note_stock_call(module, ODD_ARGUMENTS)
     return stock(module, *args, **kwargs)
 
 
@@ -146,7 +157,8 @@ def _probe(module: nn.Module) -> Norm | None:
     for first, second in itertools.product(KERNEL_FLOATS, KERNEL_FLOATS if name else [None]):
         cast = None if weight is None else weight.to(second)
         dtypes[first, second] = stock(cast, *(one.to(first) for one in inputs)).dtype
-    return Norm(settings, tuple(parameters), name, *form, needs_gate, dtypes)
+    helpers = probes.helpers_of(stock_forward(type(module)), type(module))
+    return Norm(settings, tuple(parameters), name, *form, needs_gate, dtypes, helpers)
 
 
 def _succeeds(check: Any) -> bool:

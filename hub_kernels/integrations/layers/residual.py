@@ -49,7 +49,7 @@ class _Fusion:
 
     def run_norm(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         total, normed, self.total, self.normed = self.total, self.normed, None, None
-        if x is total and not (args or kwargs) and (x.is_inference() or x._version == 0):
+        if x is total and total is not None and not (args or kwargs) and (x.is_inference() or x._version == 0):
             return normed
         return self.module(x, *args, **kwargs)
 
@@ -111,26 +111,39 @@ def _probe(module: nn.Module, norms: tuple[str, ...]) -> tuple[str, str] | None:
     def run(layer: Any) -> Any:
         with suppress(Exception):
             out = probes.call(layer, x.clone(), **arguments)
-            return (out[0] if isinstance(out, tuple) else out).view(x.shape)
+            results = out if isinstance(out, tuple) else (out,)
+            return None if any(isinstance(one, Deferred) for one in results) else results[0].view(x.shape)
 
     for paired in itertools.product((False, True), repeat=len(branches)):
         pairs = set(itertools.compress(branches, paired))
-        children = {name: partial(_child, place, name in pairs) for place, name in enumerate(names)}
+        children = {name: _Child(place, name in pairs) for place, name in enumerate(names)}
         twin = probes.stand_in(module, {**tensors, **children, "training": False})
         if (expected := run(twin)) is None:
             continue
-        for branch, norm in itertools.product(names, norms):
-            if branch != norm and _fuses(twin, branch, norm, run, expected):
+        opaque = [name for name in names if not children[name].is_inspected]
+        for branch, norm in itertools.product(opaque, norms):
+            if branch != norm and norm in opaque and _fuses(twin, branch, norm, run, expected):
                 return branch, norm
         break
     return None
 
 
-def _child(place: int, is_paired: bool, /, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(one, Deferred) for one in (*args, *kwargs.values())):
-        raise TypeError("a branch must not reach another child")
-    out = torch.sin((args[0] if args else kwargs["hidden_states"]) + place)
-    return (out, None) if is_paired else out
+class _Child:
+    """Notes if the layer asks for its class or an attribute, since a `View` would give another answer."""
+
+    def __init__(self, place: int, is_paired: bool) -> None:
+        self.place, self.is_paired, self.is_inspected = place, is_paired, False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(one, Deferred) for one in (*args, *kwargs.values())):
+            raise TypeError("a branch must not reach another child")
+        out = torch.sin((args[0] if args else kwargs["hidden_states"]) + self.place)
+        return (out, None) if self.is_paired else out
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("place", "is_paired", "is_inspected"):
+            self.is_inspected = True
+        return object.__getattribute__(self, name)
 
 
 def _fuses(twin: Any, branch: str, norm: str, run: Any, expected: Tensor) -> bool:

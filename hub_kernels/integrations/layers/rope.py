@@ -41,6 +41,7 @@ class _Form(NamedTuple):
     entries: int  # how many of a table's first entries count, or 0 for all
     options: dict[str, Any]
     dtype: torch.dtype
+    kept: int  # how many features come before those that are turned
 
 
 class Rope:
@@ -52,6 +53,8 @@ class Rope:
         self.forms: dict[tuple[Any, ...], _Form | None] = {}
         is_module = isinstance(original, nn.Module)
         stock = type(original).forward if is_module else original
+        self.function = inspect.getclosurevars(stock).nonlocals.get("func", stock) if is_module else stock
+        self.helpers = probes.helpers_of(self.function)
         self.stock: Callable[..., Any] = partial(stock, original) if is_module else stock
 
         @wraps(stock)
@@ -66,6 +69,8 @@ class Rope:
 
     def is_known(self) -> bool:
         """Whether the op has its formula, on the usual arguments."""
+        if any(home[name] is not helper for home, name, helper in self.helpers):
+            self.forms, self.helpers = {}, probes.helpers_of(self.function)
         names = (*self.heads, "cos", "sin")
         heads = [(torch.float32, 4, _USUAL_WIDTH)] * len(self.heads)
         tables = ([(torch.float32, 3, entries)] * 2 for entries in (_USUAL_WIDTH, _USUAL_WIDTH // 2))
@@ -81,7 +86,12 @@ class Rope:
         if inside.spy is not None:
             return inside.spy(given[: len(self.heads)])
         plain = [one.x if type(one) is Unnormed else one for one in given]
-        if (package := native_for(attention, plain[0] if plain else None)) is not None:
+        package = native_for(attention, plain[0] if plain else None)
+        for home, name, helper in self.helpers:
+            if home[name] is not helper:
+                package = None
+                probes.note_change(attention)
+        if package is not None:
             kinds = [(one.dtype, one.ndim, one.shape[-1]) if type(one) is Tensor else _kind(one) for one in plain]
             if (form := self._form(((*self.names[: len(args)], *kwargs), *kinds))) is not None:
                 try:
@@ -97,7 +107,7 @@ def rope_of(candidate: Any) -> Rope | None:
     if not (isinstance(candidate, nn.Module) or inspect.isfunction(candidate)):
         return None
     if candidate not in _ropes:
-        is_stock = isinstance(candidate, nn.Module) or probes.is_stock_code(candidate)
+        is_stock = probes.is_stock_code(type(candidate).forward if isinstance(candidate, nn.Module) else candidate)
         rope = Rope(candidate) if is_stock and {"cos", "sin"} <= set(_parameters(candidate)[1:]) else None
         _ropes[candidate] = _ropes[rope.replacement if rope else candidate] = rope
     return _ropes[candidate]
@@ -117,6 +127,8 @@ def _kind(argument: Any) -> Any:
 def _turned(package: Any, form: _Form, cos: Tensor, sin: Tensor, q: Any, k: Any = None) -> Any:
     if form.entries:
         cos, sin = cos[..., : form.entries], sin[..., : form.entries]
+    if form.kept:
+        return _turned_at_the_end(package, form, cos, sin, [value_of(one) for one in (q, k) if one is not None])
     if _is_fused(q, form) and (k is None or (_is_fused(k, form) and k.norm[3:5] == q.norm[3:5])):
         norm = {"eps": q.norm.eps, "weight_offset": q.norm.offset, "q_weight": q.weight}
         keys, norm["k_weight"] = (None, None) if k is None else (k.x, k.weight)
@@ -129,12 +141,21 @@ def _turned(package: Any, form: _Form, cos: Tensor, sin: Tensor, q: Any, k: Any 
     return pair[0] if k is None else pair
 
 
+def _turned_at_the_end(package: Any, form: _Form, cos: Tensor, sin: Tensor, heads: list[Tensor]) -> Any:
+    parts = [one.split([form.kept, one.shape[-1] - form.kept], -1) for one in heads]
+    ends = _listed(_turned(package, form._replace(entries=0, kept=0), cos, sin, *(end for _, end in parts)))
+    joined = tuple(torch.cat([start, end], -1) for (start, _), end in zip(parts, ends, strict=True))
+    return joined if len(joined) > 1 else joined[0]
+
+
 def _is_fused(heads: Any, form: _Form) -> bool:
     return type(heads) is Unnormed and heads.x.dtype is form.dtype and heads.is_pending()
 
 
 def _probe(rope: Rope, names: tuple[str, ...], *kinds: Any) -> _Form | None:
     """There are as many heads as tokens, so that only the values tell the two axes apart."""
+    if not probes.are_stock(rope.helpers):
+        return None
     tensors = {name: kind for name, kind in zip(names, kinds, strict=True) if isinstance(kind, tuple)}
     roles = ["cos", "sin", *(name for name in rope.heads if name in tensors)]
     if [tensors.pop(name, (None, 0))[1] for name in roles] not in ([3, 3, 4], [3, 3, 4, 4]) or tensors:
@@ -151,14 +172,16 @@ def _probe(rope: Rope, names: tuple[str, ...], *kinds: Any) -> _Form | None:
         return None
     width = cos.shape[-1]
     tables = [(0, width), (0, 2 * width), (width // 2, width)]
-    for (entries, turned), pairing, head_axis in itertools.product(tables, _PAIRINGS, (1, 2)):
+    for is_last, (entries, turned), pairing, head_axis in itertools.product((0, 1), tables, _PAIRINGS, (1, 2)):
         used = [table[..., : entries or None].unsqueeze(head_axis) for table in (cos, sin)]
+        kept = is_last * (heads[0].shape[-1] - turned)
         if turned % 2 == 0 and all(
-            turned <= x.shape[-1] and probes.agrees(got, _formula(x, *used, pairing, turned), [x, cos, sin])
+            0 <= kept <= x.shape[-1] - turned
+            and probes.agrees(got, _formula(x, used[0], used[1], pairing, turned, kept), [x, cos, sin])
             for got, x in zip(results, heads, strict=True)
         ):
             options = {"pairing": pairing, "rotary_dim": turned, "head_axis": head_axis}
-            return _Form(tuple(map(names.index, roles)), entries, options, typed[0].dtype)
+            return _Form(tuple(map(names.index, roles)), entries, options, typed[0].dtype, kept)
     return None
 
 
@@ -166,14 +189,11 @@ def _listed(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
-def _formula(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, turned: int) -> Tensor:
+def _formula(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, turned: int, kept: int) -> Tensor:
     halves = torch.arange(turned).view(2, -1)
     neighbours = torch.arange(turned).view(-1, 2).T
     read, written = halves if pairing == "split" else neighbours, neighbours if pairing == "adjacent" else halves
     entries = written if cos.shape[-1] == turned else halves[[0, 0]]
-    out = x.clone()
-    out[..., written] = x[..., read] * cos[..., entries] + x[..., read.flip(0)] * sin[..., entries] * _SIGNS
+    out, pairs, signs = x.clone(), x[..., kept + read], x.new_tensor([[-1], [1]])
+    out[..., kept + written] = pairs * cos[..., entries] + pairs.flip(-2) * sin[..., entries] * signs
     return out
-
-
-_SIGNS = torch.tensor([[-1.0], [1.0]], dtype=torch.float32, device="cpu")

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...plain import is_hooked
+from ...plain import is_plain_module
 from .. import probes
-from ..calls import KERNEL_FLOATS, ODD_ARGUMENTS, in_order, native_for
+from ..calls import KERNEL_FLOATS, ODD_ARGUMENTS, REFUSALS, UNSKIPPABLE, in_order, native_for
 from ..plans import Forward, Plan, note_stock_call
 from ..switch import apart
 
@@ -37,20 +37,29 @@ class _Dtypes(NamedTuple):
 class _Router(NamedTuple):
     settings: probes.Settings
     arguments: tuple[str, ...]  # a second one is the bias of the choice
+    linear: str  # the name of the child that has the weight, if one has
     logit_bias: str  # the name of a tensor, if there is one
     choice_bias: str
     options: dict[str, Any]  # for `route`
     order: tuple[int, ...]  # for each result, its place among the logits, the weights and the ids
     flattens: bool  # whether it takes a batch of sequences too
+    skipped: tuple[probes.Activation, ...]  # one, if a child makes the scores
     dtypes: dict[tuple[Any, ...], _Dtypes | None]  # by those of x, of autocast and of the tensors; filled when called
 
 
 def recognise(module: nn.Module) -> Plan | None:
-    weight = module._parameters.get("weight")
-    if weight is None or weight.ndim != 2 or not probes.has_stock_code(module):
-        return None
-    router = _probe(module) if len(weight) <= _MOST_EXPERTS and len(module._modules) <= 1 else None
-    return None if router is None else Plan("rowwise", partial(_run, router), covers=tuple(module._modules))
+    home: Any = module._modules.get(_linear_in(module), module)
+    weight = home._parameters.get("weight")
+    fits = weight is not None and weight.ndim == 2 and len(weight) <= _MOST_EXPERTS and len(module._modules) <= 1
+    if fits and probes.is_replaceable(module) and (router := _probe(module)):
+        return Plan("rowwise", partial(_run, router), covers=tuple(module._modules))
+    return probes.left_stock(module, "Router$|Top[Kk]Gating$|MoE.*Gate$")
+
+
+def _linear_in(module: nn.Module) -> str:
+    return next(
+        (name for name, child in module.named_children() if type(child) is nn.Linear and child.bias is None), ""
+    )
 
 
 def _run(router: _Router, module: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,11 +69,15 @@ def _run(router: _Router, module: Any, stock: Forward, /, *args: Any, **kwargs: 
     if not router.settings.items() <= vars(module).items() or module._kernel_slot.stale:
         probes.note_change(module)
         return stock(module, *args, **kwargs)
-    x, weight, bias = given[0], module.weight, getattr(module, router.logit_bias) if router.logit_bias else None
+    home: Any = module._modules.get(router.linear) if router.linear else module
+    if router.linear and not (is_plain_module(home, nn.Linear) and home.bias is None):
+        note_stock_call(module, "its projection has hooks, or has changed")
+        return stock(module, *args, **kwargs)
+    x, weight, bias = given[0], home.weight, getattr(module, router.logit_bias) if router.logit_bias else None
     choice_bias = getattr(module, router.choice_bias) if router.choice_bias else given[1] if len(given) > 1 else None
     dtypes = _dtypes_for(router, module, x, weight, bias, choice_bias)
-    if dtypes is None or (module._modules and any(map(is_hooked, module.children()))):
-        note_stock_call(module, ODD_ARGUMENTS)
+    if dtypes is None or (router.skipped and not router.skipped[0].is_skippable(module)):
+        note_stock_call(module, ODD_ARGUMENTS if dtypes is None else UNSKIPPABLE)
         return stock(module, *args, **kwargs)
 
     if x.ndim != 2:
@@ -76,7 +89,11 @@ def _run(router: _Router, module: Any, stock: Forward, /, *args: Any, **kwargs: 
             logits = _product(x, weight, bias, dtypes.product)
     if logits.dtype is not dtypes.logits:
         logits = logits.to(dtypes.logits)
-    ids, weights = package.route(logits, **router.options, bias=choice_bias, dtype=dtypes.weights)
+    try:
+        ids, weights = package.route(logits, **router.options, bias=choice_bias, dtype=dtypes.weights)
+    except REFUSALS:
+        note_stock_call(module, ODD_ARGUMENTS)
+        return stock(module, *args, **kwargs)
     results = logits, weights, ids
     return tuple([results[place] for place in router.order])
 
@@ -92,7 +109,8 @@ def _dtypes_for(router: _Router, module: nn.Module, x: Tensor, *tensors: Any) ->
         return None
     device = x.device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    key = x.dtype, autocast, *[one.dtype if type(one) in (nn.Parameter, Tensor) else type(one) for one in tensors]
+    kinds = [one.dtype if type(one) in (nn.Parameter, Tensor) else type(one) for one in tensors]
+    key: tuple[Any, ...] = x.dtype, autocast, *kinds
     if key not in router.dtypes:
         router.dtypes[key] = apart(partial(_probe_dtypes, router, module, *key))
     return router.dtypes[key]
@@ -110,16 +128,26 @@ class _Products(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _stock(module: nn.Module, tensors: dict[str, Tensor], *inputs: Tensor) -> Any:
-    children = {name: partial(type(child).forward, child) for name, child in module.named_children()}
-    return probes.call(probes.stand_in(module, {**children, **tensors}), *inputs)
+def _stock(module: Any, tensors: dict[str, Tensor], x: Tensor, *others: Tensor) -> Any:
+    members = {one.name: partial(one.forward, getattr(module, one.name)) for one in probes.activations_of(module)}
+    if linear := _linear_in(module):
+        members[linear] = probes.stand_in(getattr(module, linear), {"weight": tensors["weight"]})
+    twin = probes.stand_in(module, {**members, **tensors})
+    try:
+        return probes.call(twin, x, *others)
+    except ValueError:  # it unpacks the shape of a batch
+        return probes.call(twin, x[None], *others)
+
+
+def _shape_of_weight(module: Any) -> Any:
+    return module._modules.get(_linear_in(module), module).weight.shape
 
 
 def _probe_dtypes(router: _Router, module: Any, x: torch.dtype, autocast: Any, *dtypes: Any) -> _Dtypes | None:
     names = "weight", router.logit_bias, router.choice_bias or "".join(router.arguments[1:])
     if any(dtype not in (KERNEL_FLOATS if name else [type(None)]) for name, dtype in zip(names, dtypes, strict=True)):
         return None
-    experts, width = module.weight.shape
+    experts, width = _shape_of_weight(module)
     shapes = (experts, width), (experts,), (experts,)
     tensors = {
         name: torch.zeros(shape, dtype=dtype) for name, shape, dtype in zip(names, shapes, dtypes, strict=True) if name
@@ -138,14 +166,17 @@ def _probe_dtypes(router: _Router, module: Any, x: torch.dtype, autocast: Any, *
 @probes.once_for_each_kind
 def _probe(module: Any) -> _Router | None:
     arguments, settings = tuple(probes.parameters_of(module)), probes.settings_of(module)
-    experts, width = module.weight.shape
+    (experts, width), linear, skipped = _shape_of_weight(module), _linear_in(module), probes.activations_of(module)
     vectors = [name for name in probes.tensors_of(module) if name != "weight"]
-    if not all(map(probes.is_activation, module.children())) or len(arguments) > 2:
+    if (module._modules and not (linear or skipped)) or len(arguments) > 2:
         return None
     # Scores plus these are often negative, which shows what a left-out expert is given.
     tensors = {name: 0.2 * probes.random(experts) - 0.7 for name in [*vectors, *arguments[1:]]}
     tensors["weight"] = 1.5 * probes.random(experts, width) / math.sqrt(width)
-    x, others = probes.random(_TOKENS, width).requires_grad_(), [tensors[name] for name in arguments[1:]]
+    x, others = probes.random(_TOKENS, width), [tensors[name] for name in arguments[1:]]
+    # A few tokens have tiny scores, which shows an epsilon in their sum.
+    tensors["weight"][:, 0] = 1
+    x = x.index_put((torch.arange(4), torch.tensor(0)), x.new_tensor(-12)).requires_grad_()
     results = _stock(module, tensors, x, *others)
     if type(results) is not tuple or len(results) != 3 or x._version:
         return None
@@ -168,7 +199,8 @@ def _probe(module: Any) -> _Router | None:
         flattens = all(torch.allclose(*pair) and pair[0].ndim == 2 for pair in zip(batched, results, strict=True))
     except (RuntimeError, ValueError):
         flattens = False
-    return _Router(settings, arguments, logit_bias, "" if others else choice_bias, options, order, flattens, {})
+    choice_bias = "" if others else choice_bias
+    return _Router(settings, arguments, linear, logit_bias, choice_bias, options, order, flattens, skipped, {})
 
 
 def _find_options(
@@ -184,15 +216,14 @@ def _find_options(
         if scale is None or not ((normalize and top_k == 1) or probes.agrees(weights, scale * chosen, [x])):
             continue
         ranks = scores if bias is None else scores + bias
-        for grouping in _groupings(settings, logits.shape[1], top_k):
-            best = _among_best_groups(ranks, **grouping).topk(top_k).values
-            if torch.equal(best, ranks.gather(1, ids).sort(descending=True).values):
-                return {"top_k": top_k, "score": score, "normalize": normalize, "scale": scale, **grouping}
+        best, groupings = ranks.gather(1, ids).sort(descending=True).values, _groupings(settings, ranks.shape[1], top_k)
+        fitting = [one for one in groupings if torch.equal(best, _among_best_groups(ranks, **one).topk(top_k).values)]
+        if len(fitting) == 1:  # a generous choice of groups may change no token of the probe
+            return {"top_k": top_k, "score": score, "normalize": normalize, "scale": scale, **fitting[0]}
     return None
 
 
 def _groupings(settings: probes.Settings, experts: int, top_k: int) -> Iterator[dict[str, int]]:
-    """Groups come first, since a generous choice of them changes few tokens' experts."""
     counts = [one for one in probes.numbers_in(settings, int) if 0 < one <= _MOST_GROUPS]
     for groups, top_groups, group_top in itertools.product(counts, counts, (2, 1)):
         size, rest = divmod(experts, groups)
