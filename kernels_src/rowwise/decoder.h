@@ -75,6 +75,10 @@ struct Heads {
   int64_t batch_stride, token_stride, head_stride;
   Gains gains;  // [head_dim], for a norm
   void* out;    // [batch, tokens, count, head_dim]
+
+  // For norm_rope_backward.
+  const void* norm_input;  // lies like `out`
+  void* grad_weight;       // or null
 };
 
 // On CUDA, heads and their turned parts of a multiple of this size take the fast path. Their addresses and strides must
@@ -102,6 +106,9 @@ struct Rope {
 };
 
 void rope(Context& context, const Rope& rope);
+
+// A transposed `rope`, whose results go on back through the norm.
+void norm_rope_backward(Context& context, const Rope& rope);
 
 // out = activation(gate) * up. The formula's `gating` is not read.
 struct GatedActivation {

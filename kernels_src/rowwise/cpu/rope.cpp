@@ -28,4 +28,14 @@ void rope(Context& context, const Rope& rope) {
   });
 }
 
+void norm_rope_backward(Context& context, const Rope& turn) {
+  rope(context, turn);
+  for (const Heads& heads : {turn.q, turn.k}) {
+    if (heads.count == 0) continue;
+    const Rows rows{turn.dtype, turn.batch * turn.tokens * heads.count, turn.head_dim};
+    const RmsNorm norm{rows, 1, {heads.norm_input, turn.head_dim}, heads.gains, turn.eps};
+    rms_norm_backward(context, norm, {heads.out, turn.head_dim}, {}, {heads.out, nullptr, heads.grad_weight});
+  }
+}
+
 }  // namespace hk::rowwise

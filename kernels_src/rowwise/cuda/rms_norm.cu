@@ -71,11 +71,8 @@ void rms_norm(Context& context, const RmsNorm& norm, const Residual& residual, v
                         : form == Form::kAdded       ? rms_norm_kernel<Pack, Form::kAdded>
                         : form == Form::kGatedBefore ? rms_norm_kernel<Pack, Form::kGatedBefore>
                                                      : rms_norm_kernel<Pack, Form::kGatedAfter>;
-    // A few rows are spread as widely as they can be, which shortens each thread's work.
-    const int packs = groups.width / Pack::kSize;
-    const int64_t to_fill_the_gpu = ceil_div(groups.count * packs, launch.multiprocessors * kMaxThreads);
     const int most = form == Form::kPlain ? kPacks<Form::kPlain> : kPacks<Form::kAdded>;
-    const Teams teams(team_size(packs, std::min<int64_t>(to_fill_the_gpu, most)));
+    const Teams teams(team_size(groups.width / Pack::kSize, most));
     launch(kernel, teams.one_for_each(groups), norm, teams, unsigned(groups.width), residual,
            static_cast<typename Pack::Element*>(out));
   });

@@ -42,19 +42,19 @@ class RopeCall {
     return out;
   }
 
-  // The gradient of a norm's weight, if it is wanted. That of its result, in `heads.out`, turns into that of x.
-  MaybeTensor through_norm(const Heads& heads, const Tensor& x, const MaybeTensor& weight, double eps, double offset,
-                           bool want_weight) {
+  // Describes a norm's input, and returns its weight's gradient if that is wanted.
+  MaybeTensor take_norm(Heads& heads, const Tensor& x, const MaybeTensor& weight, bool want_weight) {
     const Heads input = heads_of(x, "the norm's input", true);
     HK_CHECK(input.count == heads.count, "expected ", heads.count, " heads in the norm's input, got ", input.count);
-    const RmsNorm norm{{rope.dtype, rope.batch * rope.tokens * heads.count, rope.head_dim},
-                       1,
-                       {input.data, rope.head_dim},
-                       gains_of(base, weight, "the norm's weight", rope.head_dim, dtype_, offset),
-                       float(eps)};
     const MaybeTensor grad_weight = weight && want_weight ? base.empty_like(*weight) : MaybeTensor{};
-    rowwise::rms_norm_backward(base, norm, {heads.out, rope.head_dim}, {}, {heads.out, nullptr, data_of(grad_weight)});
+    heads.norm_input = input.data, heads.grad_weight = data_of(grad_weight);
     return grad_weight;
+  }
+
+  void check_fits_norm() const {
+    HK_CHECK(rope.is_aligned() && rope.head_dim <= kMostNormedFeatures,
+             "expected multiples of 16 up to 256 as the sizes of a head with a norm, got ", rope.head_dim, " and ",
+             rope.rotary_dim);
   }
 
   Call base;
@@ -111,9 +111,7 @@ inline Turned norm_rope(const Tensor& q, const MaybeTensor& k, const Tensor& cos
                         const MaybeTensor& q_weight, const MaybeTensor& k_weight, int64_t pairing, int64_t rotary_dim,
                         int64_t head_axis, double eps, double offset) {
   RopeCall call(q, cos, sin, pairing, rotary_dim, head_axis);
-  HK_CHECK(call.rope.is_aligned() && call.rope.head_dim <= kMostNormedFeatures,
-           "expected multiples of 16 up to 256 as the sizes of a head with a norm, got ", call.rope.head_dim, " and ",
-           rotary_dim);
+  call.check_fits_norm();
   call.rope.normalize = true, call.rope.eps = eps;
   const Turned results{call.take(call.rope.q, q, "q", q_weight, offset),
                        k ? call.take(call.rope.k, *k, "k", k_weight, offset) : MaybeTensor{}};
@@ -128,12 +126,14 @@ inline std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor> norm_rope_backw
     int64_t head_axis, double eps, double offset, bool want_weights) {
   RopeCall call(grad_q, cos, sin, pairing, rotary_dim, head_axis);
   HK_CHECK(grad_k.has_value() == k.has_value(), "expected k and its gradient, or neither, got one");
-  call.rope.transposed = true;
-  const Tensor for_q = call.take(call.rope.q, grad_q, "grad_q");
-  const MaybeTensor for_k = k ? call.take(call.rope.k, *grad_k, "grad_k") : MaybeTensor{};
-  rowwise::rope(call.base, call.rope);
-  return {for_q, for_k, call.through_norm(call.rope.q, q, q_weight, eps, offset, want_weights),
-          k ? call.through_norm(call.rope.k, *k, k_weight, eps, offset, want_weights) : MaybeTensor{}};
+  call.check_fits_norm();
+  call.rope.transposed = true, call.rope.eps = eps;
+  const Tensor for_q = call.take(call.rope.q, grad_q, "grad_q", q_weight, offset);
+  const MaybeTensor for_k = k ? call.take(call.rope.k, *grad_k, "grad_k", k_weight, offset) : MaybeTensor{};
+  const MaybeTensor for_q_weight = call.take_norm(call.rope.q, q, q_weight, want_weights);
+  const MaybeTensor for_k_weight = k ? call.take_norm(call.rope.k, *k, k_weight, want_weights) : MaybeTensor{};
+  rowwise::norm_rope_backward(call.base, call.rope);
+  return {for_q, for_k, for_q_weight, for_k_weight};
 }
 
 #define HEADS "Tensor q, Tensor? k, Tensor cos, Tensor sin"
