@@ -1,6 +1,6 @@
 """Times one experts layer on an NVIDIA GPU, in bfloat16 and milliseconds, beside transformers' implementations.
 
-    python benchmarks/moe_gpu.py [layer] [sweep] [decode] [transpose] [--routing FILE]
+    python benchmarks/moe_gpu.py [layer] [sweep] [decode] [lora] [transpose] [--routing FILE]
 
 FILE comes from capture_routing.py.
 """
@@ -137,8 +137,39 @@ def transpose() -> None:
         row(model, *times.values(), f"{times['copy'] / times['ours']:.0%}")
 
 
+def adapted(layer: Layer, rank: int, dtype: torch.dtype, *, training: bool) -> Call:
+    """With frozen experts, and factors that lie in memory as PEFT keeps them. A rank of 0 means none."""
+    weights, leaves = [], [layer.hidden.requires_grad_(), layer.scores.requires_grad_()]
+    for data in (layer.experts.gate_up_proj, layer.experts.down_proj):
+        experts, outputs, inputs = data.shape
+        a, b = (
+            0.02 * data.new_empty(shape, dtype=dtype).normal_()
+            for shape in ((experts, rank, inputs), (outputs, rank, experts))
+        )
+        factors = [a.requires_grad_(), b.permute(2, 0, 1).detach().requires_grad_()] if rank else []
+        weights.append(ops.Weight(data.detach(), *factors))
+        leaves += factors
+    forward = functools.partial(ops.moe_experts, layer.hidden, *weights, layer.ids, layer.scores)
+    grad_out = torch.randn_like(layer.hidden)
+    return torch.enable_grad()(lambda: torch.autograd.grad(forward(), leaves, grad_out)) if training else forward
+
+
+def lora() -> None:
+    cases = [(0, torch.bfloat16), (16, torch.bfloat16), (16, torch.float32), (64, torch.bfloat16)]
+    row("Qwen3-30B, frozen", *(f"rank {rank} in {dtype}" if rank else "no adapter" for rank, dtype in cases))
+    for tokens, training in ((TOKENS, True), (TOKENS, False), (16, False), (1, False)):
+        layer = make_layer(SHAPES["Qwen3-30B"], tokens)
+        calls = {str(case): adapted(layer, *case, training=training) for case in cases}
+        plain, *others = in_turns(calls, timer=cold_ms if training else graph_ms).values()
+        row(
+            f"{tokens} tokens{', with backward' * training}",
+            plain,
+            *(f"{one:.3f} ({one / plain:.2f}x)" for one in others),
+        )
+
+
 def main() -> None:
-    suites = {"layer": layers, "sweep": sweep, "decode": decode, "transpose": transpose}
+    suites = {"layer": layers, "sweep": sweep, "decode": decode, "lora": lora, "transpose": transpose}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", help="by default all")
     parser.add_argument("--routing", type=Path, help="also time Granite's layer with this routing")
