@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -97,6 +98,35 @@ def recomputed(model, ids):
     return fsdp(model, ids)
 
 
+def with_lora(model, modules=(), seed=0):
+    torch.manual_seed(seed)
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=3, target_modules=list(modules), target_parameters=stacks, init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+def lora(_, *, wrap):
+    model = with_lora(families.tiny_lm(), ["q_proj"])
+    results = wrap(model, families.tokens(4))
+    assert_adapters_are_fused(model)
+    return results
+
+
+def assert_adapters_are_fused(model):
+    rows = [row for row in hub_kernels.report(model) if row.layer == "ParamWrapper"]
+    assert not dist.is_initialized() or [(row.kernel, row.reason) for row in rows] == [("moe", "")], rows
+
+
+def planned_lora(folder, *, checkpoint="usual", **plan):
+    """Each rank draws adapters of its own, and rank 0 those of one process."""
+    config, rank = (DistributedConfig(**plan), dist.get_rank()) if dist.is_initialized() else (None, 0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / checkpoint, distributed_config=config)
+    model = with_lora(model, seed=rank)
+    results = train(model, own(families.tokens(4)) if "fsdp_size" in plan else families.tokens(4))
+    assert_adapters_are_fused(model)
+    return results | peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
 def attention(_, *, wrap):
     model = mra_models.tiny_mra()
     hub_kernels.enable(model, kernels=["mra", "rowwise"])
@@ -179,6 +209,10 @@ JOBS = {
     "moe-fsdp-plan": partial(planned, fsdp_size=RANKS),
     "moe-expert-parallel": partial(planned, **EXPERT_PARALLEL),
     "moe-expert-parallel-idle-rank": partial(planned, checkpoint="lopsided", **EXPERT_PARALLEL),
+    "moe-lora-ddp": partial(lora, wrap=ddp),
+    "moe-lora-fsdp-checkpointing": partial(lora, wrap=recomputed),
+    "moe-lora-expert-parallel": partial(planned_lora, **EXPERT_PARALLEL),
+    "moe-lora-expert-parallel-idle-rank": partial(planned_lora, checkpoint="lopsided", **EXPERT_PARALLEL),
     "mra-ddp": partial(attention, wrap=ddp),
     "mra-fsdp": partial(attention, wrap=fsdp),
     "mamba2-ddp": partial(stock_scan, wrap=ddp),
@@ -191,6 +225,7 @@ JOBS = {
 if HAS_EP_SIZE:
     JOBS["moe-expert-parallel-all-reduce"] = partial(planned, ep_implementation="all_reduce", **EXPERT_PARALLEL)
     JOBS["moe-expert-parallel-fsdp"] = partial(planned, ep_size=RANKS, fsdp_size=RANKS)
+    JOBS["moe-lora-expert-parallel-fsdp"] = partial(planned_lora, ep_size=RANKS, fsdp_size=RANKS)
     JOBS["moe-docs-expert-parallel"] = partial(documented, last=len(snippets(DOCS / "distributed.md")) - 1)
 else:  # Later versions don't split an expert over ranks.
     JOBS["moe-tensor-parallel"] = partial(planned, tp_size=RANKS)

@@ -136,7 +136,7 @@ for module in (early, early.backbone, *mixers_of(early)):
 offloaded = accelerate.cpu_offload(stock(), "cpu")
 gc.freeze()
 hub_kernels.enable()
-assert not hub_kernels.loaded()
+assert not hub_kernels.loaded() and "peft" not in sys.modules
 assert not any(name.endswith(("modeling_bamba", "modeling_zamba2")) for name in sys.modules)
 late = stock("bamba")
 with mock.patch.object(hub_kernels.ops, "mimo_scan", wraps=hub_kernels.ops.mimo_scan) as spy:
