@@ -1,23 +1,26 @@
-"""LoRA on the experts of a real model, on the CPU: the loss and the time of each step, stock experts beside ours.
+"""LoRA on the experts of a real model, on the CPU: the loss, time and memory of a step, stock PEFT beside ours.
 
 python benchmarks/moe_lora.py book.txt
 
 Both start from the same adapters, read the same new tokens at each step, and take turns, so that they share any noise.
+At the end, stock code reads our adapter from its files.
 """
 
 import argparse
 import os
 import statistics
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 
 import hub_kernels
+from hub_kernels.bench.memory import watch_memory
 from hub_kernels.bench.sides import running
 from hub_kernels.bench.timing import watch_cores
 
@@ -50,6 +53,13 @@ class Run:
                 self.cpu_seconds.append(time.process_time() - cpu_start)
         return float(loss.detach())
 
+    def peak_bytes(self, ids: Tensor) -> int | None:
+        """Of one more step: the weights, the adapters, the optimizer's state, and the pages that the step adds."""
+        held = [*self.model.parameters(), *(one for state in self.optimizer.state.values() for one in state.values())]
+        most = watch_memory(torch.device("cpu"))
+        self.loss(ids, train=True)
+        return None if (added := most()) is None else added + sum(one.nbytes for one in held)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -76,6 +86,7 @@ def main() -> None:
     rows = torch.tensor(tokens).unfold(0, options.length, options.length)
     held_out, *batches = rows[torch.randperm(len(rows))[: options.steps + 1]]
     base = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
+    size = sum(weight.nbytes for weight in base.parameters())
     model = get_peft_model(base, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=[], target_parameters=EXPERTS))
     stock, ours = runs = Run(model, ours=False), Run(model, ours=True)
     print(f"CPU, {torch.get_num_threads()} threads; torch {torch.__version__}; transformers {transformers.__version__}")
@@ -93,13 +104,21 @@ def main() -> None:
         losses = [run.loss(ids, train=True) for run in runs]
         report(f"step {step}", *losses, stock.seconds[-1], ours.seconds[-1])
     report("held out, after", *(run.loss(held_out, train=False) for run in runs))
+    busy = was_busy()
 
     for label, clock in (("Median step", "seconds"), ("In CPU time", "cpu_seconds")):
         before, after = (statistics.median(getattr(run, clock)[1:]) for run in runs)
         print(f"{label}: stock {before:.2f} s, ours {after:.2f} s, {before / after:.2f} times as fast")
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)  # which holds our adapters, as ours ran last
+        for label, run in (("stock", stock), ("ours", ours)):
+            if (peak := run.peak_bytes(batches[0])) is not None:
+                print(f"Peak memory, {label}: {peak / 2**30:.2f} GiB, {peak / size:.2f} times the model")
+        reader = Run(PeftModel.from_pretrained(model.unload(), folder, is_trainable=True), ours=False)
+    print(f"Held out, with our adapter in stock code: {reader.loss(held_out, train=False):.4f}")
     for kernel in hub_kernels.loaded():
         print(f"kernel: {kernel.name} {kernel.version}, {kernel.variant}, origin {kernel.origin}")
-    if was_busy():
+    if busy:
         print("Other processes held the cores, so the times mislead.")
 
 
