@@ -15,6 +15,7 @@ from . import layers
 from .layers import TENSORS, weight_of
 from .product import kept_by_dropout, lora_linear
 
+_IS_BFLOAT16_QUICK = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 _verdicts: dict[tuple[type, Forward], bool] = {}
 
 
@@ -88,6 +89,8 @@ def _fused(layer: Any, x: Tensor) -> Tensor | str:
         return "its input and its weight have different dtypes"
     elif dtype is torch.float16 and a.dtype is not dtype:
         return "without autocast, float16 lacks the range of its adapter's dtype"
+    elif a.dtype is not dtype and dtype is torch.bfloat16 and x.is_cpu and not _IS_BFLOAT16_QUICK:
+        return "on this CPU, its adapter's products are slower in bfloat16"
 
     kept = None
     if chance:
