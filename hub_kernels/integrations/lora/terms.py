@@ -1,6 +1,5 @@
 """Reads the low-rank term of one of PEFT's `ParamWrapper`s over a stack of experts, as views of its parameters."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from . import layers
 
 MAX_RANK = 256
 
-_orders: dict[Hashable, bool | str] = {}
+_orders: dict[tuple[object, ...], bool | str] = {}
 
 
 class Term(NamedTuple):
