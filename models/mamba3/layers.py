@@ -10,7 +10,8 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hub_kernels import ops
-from hub_kernels.plain import is_plain_module
+from hub_kernels.integrations.calls import native_for
+from hub_kernels.plain import is_plain_module, is_plain_tensor
 
 from .._checks import check_signal
 from .._missing import reset_if_missing
@@ -19,6 +20,11 @@ from .config import Mamba3Config
 from .sequences import in_order, in_place_again
 
 _EPSILON = 1e-5  # as in the scan's own norm
+
+
+def _rowwise_for(layer: Any, x: Tensor) -> Any:
+    """The kernel for a norm. Torch's ops run instead for a compiler, in float64, or if it is locked to version 1.0."""
+    return native_for(layer, x) if is_plain_tensor(layer.weight) else None
 
 
 class Mamba3RMSNorm(nn.RMSNorm):
@@ -30,8 +36,13 @@ class Mamba3RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype == torch.float16 and x.dtype == torch.float32:  # x may be beyond the range of float16
-            return F.rms_norm(x, self.normalized_shape, weight.float(), self.eps).half()
-        return F.rms_norm(x.to(weight.dtype), self.normalized_shape, weight, self.eps)
+            return self._normalise(x, weight.float()).half()
+        return self._normalise(x.to(weight.dtype), weight)
+
+    def _normalise(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self.eps is None or (rowwise := _rowwise_for(self, x)) is None:
+            return F.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return rowwise.rms_norm(x, weight, self.eps)
 
 
 class Mamba3HeadRMSNorm(nn.Module):
@@ -43,6 +54,8 @@ class Mamba3HeadRMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(heads * head_dim))
 
     def forward(self, x: Tensor) -> Tensor:
+        if (rowwise := _rowwise_for(self, x)) is not None:
+            return rowwise.rms_norm(x, self.weight, _EPSILON, groups=x.shape[-1] // self.head_dim)
         heads = x.unflatten(-1, (-1, self.head_dim)).to(torch.promote_types(x.dtype, torch.float32))
         return (F.rms_norm(heads, (self.head_dim,), eps=_EPSILON).flatten(-2) * self.weight).to(x.dtype)
 
@@ -192,7 +205,8 @@ class Mamba3MLP(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         values, gate = self.fc1(hidden_states).chunk(2, -1)
-        return self.fc2(values * F.silu(gate))
+        rowwise = native_for(self, gate)
+        return self.fc2(values * F.silu(gate) if rowwise is None else rowwise.gated_activation(gate, values))
 
 
 class Mamba3Block(GradientCheckpointingLayer):
@@ -214,7 +228,16 @@ class Mamba3Block(GradientCheckpointingLayer):
         order: Tensor | None = None,
     ) -> Tensor:
         mixed = self.mixer(self.norm(hidden_states), cache=cache, cu_seqlens=cu_seqlens, order=order)
-        hidden_states = hidden_states + mixed
-        if self.mlp is not None and self.norm2 is not None:
-            hidden_states = hidden_states + self.mlp(self.norm2(hidden_states))
-        return hidden_states
+        if self.mlp is None or self.norm2 is None:
+            return hidden_states + mixed
+        normed, hidden_states = _add_and_normalise(self.norm2, mixed, hidden_states)
+        return hidden_states + self.mlp(normed)
+
+
+def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """The norm of the sum, and the sum. With mixed dtypes, the casts would cost more than the fusion saves."""
+    fuses = is_plain_module(norm, Mamba3RMSNorm) and x.dtype == residual.dtype == norm.weight.dtype
+    if fuses and norm.eps is not None and (rowwise := native_for(norm, x)) is not None:
+        return rowwise.add_rms_norm(x, residual, norm.weight, norm.eps)
+    total = residual + x
+    return norm(total), total

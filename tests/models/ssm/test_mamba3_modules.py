@@ -1,10 +1,14 @@
 """Hooks, adapters and offloading reach every module of Mamba-3, and find each token where the caller put it."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
+import hub_kernels
 from hub_kernels.models import Mamba3Cache, Mamba3Decoder
 
 from .cases import assert_all_near, assert_near, gradients, small_model, tokens
@@ -162,3 +166,21 @@ def test_the_decoder_follows_an_adapters_switches(device, ordinary_calls):
     decoder.reset()
     model.backbone.layers[0].mixer.in_proj.scale_layer(3.0)
     assert_gives_way()
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_norms_and_gates_run_on_rowwise(device, is_hooked, monkeypatch, fallbacks):
+    """The model in float64 runs torch's ops."""
+    model = normed_model(device, residual_in_fp32=False)
+    exact, ids = copy.deepcopy(model).double(), tokens(2, 9, device=device)
+    for layer in model.backbone.layers if is_hooked else ():
+        for norm in (layer.norm2, layer.mixer.norm):
+            norm.register_forward_hook(lambda *_: None)
+    rowwise = hub_kernels.get_kernel("rowwise", device=device)
+    spies = {op: mock.Mock(wraps=getattr(rowwise, op)) for op in ("rms_norm", "add_rms_norm", "gated_activation")}
+    for op, spy in spies.items():
+        monkeypatch.setattr(rowwise, op, spy)
+    got = model(ids).logits
+    assert [spy.call_count for spy in spies.values()] == ([11, 0, 2] if is_hooked else [7, 2, 2])
+    assert not fallbacks
+    assert_near(got, exact(ids).logits, model.lm_head.weight.dtype)
