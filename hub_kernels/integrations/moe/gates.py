@@ -20,6 +20,7 @@ from transformers import activations
 
 from ...ops.moe import ClampedGate
 from ...plain import is_hooked
+from ..formulas import gated_product
 from ..probes import is_stock_code
 
 Activation = str | ClampedGate | Callable[[Tensor], Tensor]
@@ -165,9 +166,8 @@ def _probe() -> Tensor:
 
 def _evaluate(formula: _Formula, stand_in: SimpleNamespace, pre: Tensor) -> Tensor:
     gate, up = (pre[:, 0::2], pre[:, 1::2]) if formula.interleaved else pre.chunk(2, dim=1)
-    if formula.name:
+    if formula.name:  # Its own rounding, since the probe reaches values at which the ways to write a GELU differ.
         activated: Tensor = stand_in.act_fn(gate)
         return activated * up
     limit, alpha = _LIMITS[formula.limit], _ALPHAS.get(formula.alpha, 1.0)
-    gate = gate if formula.clamp_output else gate.clamp(max=limit)
-    return (gate * torch.sigmoid(alpha * gate)).clamp(max=limit) * (up.clamp(-limit, limit) + formula.up_offset)
+    return gated_product(gate, up, ClampedGate(limit, alpha, formula.up_offset, formula.clamp_output))
