@@ -5,16 +5,22 @@ One kernel is compiled. The others have wheels of their released Python packages
 
 import json
 import shutil
+import warnings
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from hub_kernels import KernelError, explain, get_kernel, loaded
+from hub_kernels import FallbackWarning, KernelError, explain, get_kernel, loaded
 from hub_kernels.build import workspace
 from hub_kernels.formats.versions import show
+from hub_kernels.integrations import calls
+from hub_kernels.ops import _dispatch
 
 from ..hub.conftest import cache  # noqa: F401 (a fixture that every test uses)
 from ..hub.fixtures import cli, cli_json, write
+from ..integrations.causal import enabled, row_of, step, tiny_causal
+from ..integrations.families import tokens
 from .computations import assert_agree, wave
 from .release import HERE, ROOT, run
 
@@ -116,3 +122,44 @@ def test_a_lock_of_shipped_sources_says_how_to_go_on(project, tmp_path, monkeypa
     cli("lock")
     get_kernel("moe", device="meta")
     assert [one.version for one in loaded()] == ["1.0.0"] * len(KERNELS) + [today]
+
+
+@pytest.mark.parametrize(
+    ("situation", "reason"),
+    [
+        ("locked wheels", "too old"),
+        ("locked sources", "can't be loaded"),
+        ("only moe", "no native build"),
+        ("only moe, strict", "can't be loaded"),
+        ("no compiler", "no native build"),
+    ],
+)
+def test_without_todays_rowwise_a_decoder_keeps_its_stock_code(project, situation, reason, monkeypatch):
+    variables = {"HUB_KERNELS_JIT": 0, "HUB_KERNELS_SOURCES": project / "wheels", "HUB_KERNELS_LOCK": "moe.lock"}
+    variables |= {
+        "locked wheels": {"HUB_KERNELS_LOCK": project / "hub-kernels.lock"},
+        "locked sources": {
+            "HUB_KERNELS_LOCK": project / "sources.lock",
+            "HUB_KERNELS_JIT": 1,
+            "HUB_KERNELS_SOURCES": "",
+        },
+        "only moe, strict": {"HUB_KERNELS_STRICT": 1},
+        "no compiler": {"HUB_KERNELS_JIT": 1, "CXX": "/absent/g++", "HUB_KERNELS_SOURCES": "", "HUB_KERNELS_LOCK": ""},
+    }.get(situation, {})
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    if "moe" in situation:
+        cli("lock", "moe")
+    monkeypatch.setattr(_dispatch, "_kernels", {})
+    monkeypatch.setattr(calls, "_failures", {})
+
+    stock = tiny_causal("qwen3")
+    model, expected = enabled(stock), step(stock, tokens())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        for _ in range(2):
+            got = step(model, tokens())
+            assert all(torch.equal(got[name], value) for name, value in expected.items())
+    assert all(reason in row_of(model, layer).reason for layer in ("Qwen3RMSNorm", "Qwen3Attention", "Qwen3MLP"))
+    told = [one for one in caught if one.category is FallbackWarning and "rowwise" in str(one.message)]
+    assert len(told) == 1 or situation == "locked wheels"

@@ -26,7 +26,7 @@ from hub_kernels.models import XmcHead
 from hub_kernels.ops import _dispatch
 
 from ..harness import HUNG_SECONDS
-from ..integrations import families, mamba2_models, mra_models
+from ..integrations import causal, families, mamba2_models, mra_models
 from ..models.ssm import cases as mamba
 from ..pages import DOCS, snippets
 
@@ -144,6 +144,7 @@ def stock_scan(_, *, wrap):
 
 def save_checkpoints(folder):
     families.tiny_lm().save_pretrained(folder / "usual")
+    causal.tiny_causal("qwen3").save_pretrained(folder / "dense")
     families.tiny_lm(num_experts_per_tok=6).save_pretrained(folder / DOCUMENTED_MODEL)
     model = families.tiny_lm(num_hidden_layers=1)
     # All tokens share a large feature, for which the router shuns the second rank's experts.
@@ -166,6 +167,19 @@ def planned(folder, *, checkpoint="usual", **plan):
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     results["decoded"] = torch.stack(model.generate(ids, attention_mask=torch.ones_like(ids), **options).logits)
     return results | train(model, ids)
+
+
+def dense(folder, **plan):
+    """No call of a norm, of RoPE or of an MLP may go to stock code on the ranks."""
+    config = DistributedConfig(**plan) if dist.is_initialized() else None
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "dense", distributed_config=config)
+    results = train(model, own(families.tokens(4)) if "fsdp_size" in plan else families.tokens(4))
+    if config:
+        weight = model.model.layers[0].mlp.up_proj.weight
+        assert RANKS * weight.to_local().numel() == weight.numel(), "the MLP is not sharded"
+        rows = [row for row in hub_kernels.report(model) if row.layer.endswith(("RMSNorm", "Attention", "MLP"))]
+        assert len(rows) >= 3 and {row[2:] for row in rows} == {("rowwise", "")}, rows
+    return results
 
 
 def documented(folder, *, last):
@@ -213,6 +227,8 @@ JOBS = {
     "moe-lora-fsdp-checkpointing": partial(lora, wrap=recomputed),
     "moe-lora-expert-parallel": partial(planned_lora, **EXPERT_PARALLEL),
     "moe-lora-expert-parallel-idle-rank": partial(planned_lora, checkpoint="lopsided", **EXPERT_PARALLEL),
+    "dense-fsdp": partial(dense, fsdp_size=RANKS),
+    "dense-tensor-parallel": partial(dense, tp_size=RANKS),
     "mra-ddp": partial(attention, wrap=ddp),
     "mra-fsdp": partial(attention, wrap=fsdp),
     "mamba2-ddp": partial(stock_scan, wrap=ddp),

@@ -16,7 +16,8 @@ from ..ranks import run_ranks
 from . import jobs
 
 pytestmark = pytest.mark.slow
-USED = {"moe": {"moe"}, "mra": {"mra", "rowwise"}, "mamba2": {"ssm"}, "mamba3": {"ssm"}, "labels": {"gemm"}}
+USED = {"moe": {"moe", "rowwise"}, "dense": {"rowwise"}, "mra": {"mra", "rowwise"}, "labels": {"gemm"}}
+USED |= {"mamba2": {"ssm", "rowwise"}, "mamba3": {"ssm", "rowwise"}}
 KERNELS = sorted(set.union(*USED.values()))
 
 
@@ -51,7 +52,8 @@ def test_one_rank_builds_and_the_other_takes_its_build(ranks, folder, kernel):
 @pytest.mark.parametrize("job", jobs.JOBS)
 def test_two_ranks_match_one_process(ranks, folder, job):
     expected, (first, second) = jobs.JOBS[job](folder), (rank["results"][job] for rank in ranks)
-    assert all(rank["kernels used"][job] == USED[job.split("-")[0]] for rank in ranks)
+    used = USED[job.split("-")[0]]
+    assert all(rank["kernels used"][job] in (used, used | {"gemm"}) for rank in ranks)  # The loss may take it.
     assert first.keys() == expected.keys()
     assert_same_bits(first, second)
     for name, value in expected.items():
