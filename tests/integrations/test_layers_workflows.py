@@ -89,7 +89,7 @@ def test_checkpointing(reentrant, rowwise, launches):
     assert_same_step(step(model, ids), step(stock, ids))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "granitemoe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "olmoe", "mixtral"])
 def test_the_routers_logits_and_loss(family, launches):
     stock = tiny_causal(family, router_aux_loss_coef=1.0)
     model = enabled(stock)

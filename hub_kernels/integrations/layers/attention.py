@@ -66,7 +66,7 @@ def _settings(module: nn.Module) -> Any:
 @cache
 def _callees(kind: type) -> list[Site]:
     """The globals by which a class of transformers' applies RoPE. A name alone only gives `report` a reason."""
-    if not probes.is_stock_code(stock_forward(kind)):
+    if not probes.is_stock_code(stock_forward(kind), "torch."):  # which may be under `torch.no_grad`
         return []
     bases = [base for base in kind.__mro__ if base.__module__.startswith("transformers.models.")]
     methods = [inspect.unwrap(one) for base in bases for one in vars(base).values() if inspect.isfunction(one)]
