@@ -153,7 +153,8 @@ def test_the_marks_are_read_once_and_a_batch_that_is_not_packed_gets_no_mask(mon
 def test_other_models_and_threads_are_left_alone():
     model = decoder("llama")
     ours, ids, seen = enabled(model), tokens(1, sum(LENGTHS)), []
-    leaking, expected = model(**collated()).logits, model(ids).logits
+    leaking, expected = model(**collated()).logits, ours(ids).logits
+    assert error(expected, model(ids).logits) < 2e-5
 
     def meanwhile(*_):
         hook.remove()
