@@ -215,6 +215,13 @@ def test_no_token_counts(device, dtype, fallbacks, reduction, tokens):
     assert fallbacks == []
 
 
+def test_a_sum_over_no_token_may_be_divided_by_their_count(device, dtype):
+    head = random_head(device, dtype)
+    x, weight = head.x.detach().requires_grad_(), head.weight.detach().requires_grad_()
+    loss = ops.linear_cross_entropy(x, weight, torch.full_like(head.labels, -100), reduction="sum")
+    assert not any(grad.any() for grad in torch.autograd.grad(loss / 0, (x, weight)))
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_bad_token_spoils_no_other(device, dtype, value):
     head = random_head(device, dtype, ignored=0)

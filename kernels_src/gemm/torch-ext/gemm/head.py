@@ -189,6 +189,8 @@ class _Loss(torch.autograd.Function):
         if by_token:
             factor = factor.where(operands[3] != loss[0], 0)
             factor, token_scale = (factor[:, None], None) if ctx.is_early else split_scale(factor)
+        else:  # A sum over no token may have been divided by their count.
+            factor = factor.where((operands[3] != loss[0]).any(), 0)
         if grads is None:
             _, grads = _run(operands, token_scale, loss, chunk, ctx.wanted)
         if not is_dynamo_compiling():
