@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
@@ -13,8 +12,12 @@ from ...plain import is_plain_module
 from ..calls import TRACED, native_for
 from ..deferred import View
 from ..plans import Forward, Plan, note_stock_call
-from .lazy import LazyLogits, Product, Step, lazy_logits
+from . import gradients, habit
+from .lazy import LazyLogits
+from .product import Product, Step, is_frozen
 from .scores import Fused, FusedLoss, has_stock_loss, is_fusable
+
+_FEW_TOKENS = 64
 
 
 def recognise(module: Any) -> Plan | None:
@@ -58,32 +61,35 @@ class _Head:
         self.package: Any = None
         self.operands: tuple[Any, ...] = ()
         self.product: Any = lambda: None
-        # FSDP frees the weight after the backward pass, frozen or not.
-        self.may_change = linear.weight.requires_grad or getattr(linear, "_is_fsdp_managed_module", False)
+        self.is_frozen = is_frozen(linear)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.linear, name)
 
     def __call__(self, x: Any) -> Any:
-        if self.operands or type(x) is not Tensor or x.ndim < 2 or x.device != self.linear.weight.device:
-            return self.linear(x)
-        weight, device = self.linear.weight, x.device.type
+        linear = self.linear
+        if self.operands or type(x) is not Tensor or x.ndim < 2 or x.device != linear.weight.device:
+            return linear(x)
+        weight, device, tokens = linear.weight, x.device.type, x.shape[:-1].numel()
         is_autocast = torch.is_autocast_enabled(device) and torch.float64 not in (x.dtype, weight.dtype)
-        dtype = torch.get_autocast_dtype(device) if is_autocast else weight.dtype
-        # Logits that are smaller than a copy of the weight are the least that can be held.
-        is_small = x.numel() <= self.may_change * x.shape[-1] ** 2
-        is_odd = x.shape[-1] != weight.shape[1] or not (is_autocast or x.dtype is dtype)
-        if is_small or is_odd or (x.is_cuda and dtype is torch.float32):
-            return self.linear(x)
-        if (package := native_for(self.model, x, "gemm")) is None:
-            return self.linear(x)
-        x, weight, bias = (None if one is None else one.to(dtype) for one in (x, weight, self.linear.bias))
-        product = Product(x, weight, bias)
+        dtype, width = torch.get_autocast_dtype(device) if is_autocast else weight.dtype, weight.shape[1]
+        # A few logits cost less than watching the weight, and up to `width` of them are smaller than its copy.
+        is_small = tokens <= (min(_FEW_TOKENS, width // 8) if self.is_frozen else width)
+        if is_small or x.shape[-1] != width or not (is_autocast or x.dtype is dtype):
+            return linear(x)
+        if x.is_cuda and dtype is torch.float32:
+            note_stock_call(self.model, "on a GPU, a head in float32 computes all logits")
+            return linear(x)
+        if (package := native_for(self.model, x, "gemm")) is None or (call := habit.next_call(linear, tokens)) is None:
+            return linear(x)
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if linear.bias is None else linear.bias.to(dtype)
+        product = Product(x, weight, bias, call)
         self.package, self.operands, self.product = package, (x, weight, bias), weakref.ref(product)
-        return lazy_logits(x, weight, bias, product)
+        return gradients.Logits.apply(x, weight, bias, product)
 
     def fused_for(self, logits: Any) -> Fused | None:
-        if type(logits) is not LazyLogits or not logits.is_pending() or logits.memory.product is not self.product():
+        product = logits.memory.product if type(logits) is LazyLogits else None
+        if product is None or product is not self.product():
             return None
         options = _scale_and_cap(logits.memory.steps)
         return None if options is None else partial(self._loss, logits, *options)
@@ -91,12 +97,14 @@ class _Head:
     def _loss(self, logits: LazyLogits, scale: float, cap: float | None, labels: Tensor, **options: Any) -> Tensor:
         x, weight, bias = self.operands
         loss: Tensor = self.package.linear_cross_entropy(x, weight, labels, bias=bias, scale=scale, cap=cap, **options)
-        return _Either.apply(loss, logits, labels, options) if loss.requires_grad and logits.requires_grad else loss
+        if loss.requires_grad and logits.requires_grad:
+            loss = gradients.Loss.apply(loss, logits, options, x, weight, bias, labels)
+        return loss
 
     def seal(self) -> None:
-        """After the loss, whose scratch memory is free by then. Autocast's cast of the weight is a copy already."""
+        """After the loss, whose scratch memory is free by then."""
         if (product := self.product()) is not None:
-            product.seal(self.may_change and self.operands[1] is self.linear.weight)
+            product.seal(self.linear.weight, self.is_frozen)
 
 
 def _scale_and_cap(steps: tuple[Step, ...]) -> tuple[float, float | None] | None:
@@ -109,29 +117,8 @@ def _scale_and_cap(steps: tuple[Step, ...]) -> tuple[float, float | None] | None
             if not 1e-30 < args[0] < 1e30:
                 return None
             factors[-1] *= args[0] if op is torch.mul else 1 / args[0]
+        elif args[0] is not torch.float32:
+            return None
     if len(factors) == 1:
         return factors[0], None
     return (factors[0] * factors[1], factors[1]) if len(factors) == 2 else None
-
-
-class _Either(torch.autograd.Function):
-    """Sends the loss's gradient to the fused op, unless the program wants to see it, or change it, at the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: LazyLogits, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        ctx.logits, ctx.watched = weakref.ref(logits), logits.watched
-        ctx.labels, ctx.options, ctx.fused = labels, options, loss.grad_fn
-        ctx.set_materialize_grads(False)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        lazy = ctx.logits()
-        if grad is None or lazy is None or (not ctx.watched and torch._C._will_engine_execute_node(ctx.fused)):
-            return grad, None, None, None
-        recorded = torch.is_grad_enabled()
-        with torch.enable_grad():
-            logits = lazy.flatten(0, -2)
-            loss = F.cross_entropy(logits.float(), ctx.labels.flatten(), **ctx.options)
-            (grad_logits,) = torch.autograd.grad(loss, logits, grad.view(loss.shape), create_graph=recorded)
-        return None, grad_logits.view(lazy.shape), None, None

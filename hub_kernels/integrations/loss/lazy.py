@@ -1,76 +1,26 @@
 """Logits that are computed when a program first reads them."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
+from ..calls import KERNEL_FLOATS
+from .product import Product, Step
+
 aten = torch.ops.aten
-_SAMPLED_ROWS = 64
 
 
-class Step(NamedTuple):
-    """An elementwise op that has been put off."""
+class Memory:
+    """What a tensor shares with its detached aliases: its values, or the way to compute them."""
 
-    op: Callable[..., Tensor]
-    args: tuple[Any, ...] = ()
-
-
-class Product:
-    """The head's operands. Until `seal`, they are the model's own tensors."""
-
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.x, self.weight, self.bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
-        self.fingerprint: tuple[int, Tensor] | None = None
-        self.is_inference = torch.is_inference_mode_enabled()
-
-    def seal(self, copies_weight: bool) -> None:
-        """Make it outlast the forward pass. A weight that nothing should change is only watched."""
-        self.x, self.bias = self.x.clone(), None if self.bias is None else self.bias.clone()
-        if copies_weight:
-            self.weight = self.weight.clone()
-        else:
-            self.fingerprint = self._fingerprint()
-
-    def _fingerprint(self) -> tuple[int, Tensor]:
-        """The sample shows a change through `.data`, which the version misses."""
-        sample = self.weight[:: max(1, len(self.weight) // _SAMPLED_ROWS)].clone()
-        return 0 if self.weight.is_inference() else self.weight._version, sample
-
-    def _check_weight(self) -> None:
-        if self.fingerprint is not None:
-            (version, sample), now = self.fingerprint, self._fingerprint()
-            if version != now[0] or not torch.allclose(sample, now[1], 0, 0, equal_nan=True):
-                raise RuntimeError(
-                    "expected a frozen head to keep its weights until these logits are read, got other weights; "
-                    "take outputs.logits.clone() before changing them"
-                )
-
-    def copy_weight(self) -> None:
-        if self.fingerprint is not None:
-            self._check_weight()
-            self.weight, self.fingerprint = self.weight.clone(), None
-
-    def compute(self, steps: tuple[Step, ...]) -> Tensor:
-        self._check_weight()
-        with torch.inference_mode(self.is_inference), torch.autocast(self.x.device.type, enabled=False):
-            logits = F.linear(self.x, self.weight, self.bias)
-            for op, args in steps:
-                logits = op(logits, *args)
-        return logits
-
-
-class _Memory:
-    """What a tensor shares with its detached aliases."""
-
-    def __init__(self, product: Product, steps: tuple[Step, ...], shape: torch.Size) -> None:
-        self.product: Product | None = product
-        self.steps, self.shape = steps, shape
-        self.values: Any = None
+    def __init__(self, product: Product | None, steps: tuple[Step, ...] = (), values: Any = None) -> None:
+        self.product, self.steps, self.values = product, steps, values
 
     def read(self) -> Tensor:
         if (product := self.product) is not None:
@@ -82,60 +32,88 @@ class _Memory:
 class LazyLogits(Tensor):
     """To autograd it is an ordinary result of the head. Casts and scalings give another, and all else computes it."""
 
-    memory: _Memory
-    watched: list[Tensor]  # holds the tensor itself, once a program has asked for its gradient
+    memory: Memory
+    watchers: list[Any]  # one for each request to see its gradient
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, memory: _Memory, dtype: torch.dtype, device: torch.device) -> Self:
-        lazy = Tensor._make_wrapper_subclass(cls, memory.shape, dtype=dtype, device=device)
-        lazy.memory, lazy.watched = memory, []
+    def __new__(cls, memory: Memory, shape: Any, dtype: torch.dtype, device: torch.device, **layout: Any) -> Self:
+        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
+        lazy.memory, lazy.watchers = memory, []
         return lazy
 
-    def is_pending(self) -> bool:
-        return self.memory.product is not None and self.shape == self.memory.shape and self.is_contiguous()
-
-    def _values(self) -> Tensor:
-        values = self.memory.read()
-        is_whole = self.shape == values.shape and self.stride() == values.stride()
-        return values if is_whole else values.as_strided(self.shape, self.stride(), self.storage_offset())
+    @property
+    def plain(self) -> Tensor:
+        """The values, unknown to autograd."""
+        return self.memory.read()
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        if isinstance(first, cls) and first.is_pending():
-            memory = first.memory
+        if isinstance(first, LazyLogits):
             if op is aten.detach.default:
                 with torch.inference_mode(first.is_inference()):
-                    return cls(memory, first.dtype, first.device)
-            if memory.product is not None and (step := _step_of(op, args[1:], kwargs)) is not None:
-                if op is aten.clone.default:
-                    memory.product.copy_weight()
+                    return cls(first.memory, first.shape, first.dtype, first.device, strides=first.stride())
+            product = first.memory.product
+            if product is not None and (step := _step_of(op, args[1:], kwargs, product.is_sealed)) is not None:
                 dtype = step.args[0] if step.op is Tensor.to else first.dtype
-                return cls(_Memory(memory.product, (*memory.steps, step), memory.shape), dtype, first.device)
-        if isinstance(first, cls) and torch.Tag.inplace_view in op.tags:
-            if op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_):
-                raise NotImplementedError(f"expected logits that keep their memory, got {op}; clone() them first")
-            with no_dispatch():
-                return op(*args, **kwargs)
-        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+                return cls(Memory(product, (*first.memory.steps, step)), first.shape, dtype, first.device)
+            if torch.Tag.inplace_view in op.tags:
+                return first._reshape_in_place(op, args[1:], kwargs)
+        args, kwargs = tree_map_only(LazyLogits, lambda lazy: lazy.plain, (args, kwargs))
         return op(*args, **kwargs)
+
+    def _reshape_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        values, others = self.plain.detach(), tree_map_only(LazyLogits, lambda lazy: lazy.plain, args)
+        self._become(op(values, *others, **kwargs))
+        return self
+
+    def _become(self, values: Tensor) -> None:
+        self.memory = Memory(None, values=values)
+        with no_dispatch():
+            aten.set_.source_Tensor(self, values)
+
+    @property
+    def data(self) -> Tensor:
+        return self.plain.data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        values = values.data
+        vars(torch._C.TensorBase)["data"].__set__(self, values)
+        self.memory = Memory(None, values=values)
 
     def register_hook(self, hook: Any) -> Any:
         # FSDP hooks every output only to learn that the backward pass has begun.
         if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed."):
-            self.watched.append(self)
+            self.watchers.append(None)
         return super().register_hook(hook)
 
     def retain_grad(self) -> None:
-        self.watched.append(self)
+        self.watchers.append(None)
         super().retain_grad()
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return repr(self[...])
+        return self[...].__repr__(**options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.data.requires_grad_(self.requires_grad) if self.is_leaf else self[...], memo)
 
     @property
     def __cuda_array_interface__(self) -> Any:
         return self[...].__cuda_array_interface__
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        # The compiler must not find the wrapper in the memory of its own values.
+        return super().untyped_storage() if CompileContext.try_get() else self.plain.untyped_storage()
+
+    # With these, a compiled function takes it as its values.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["plain"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> "LazyLogits":
+        values = inner["plain"]
+        return LazyLogits(Memory(None, values=values), shape, values.dtype, values.device, strides=strides)
 
 
 def _through_view(name: str) -> Callable[..., Any]:
@@ -144,40 +122,23 @@ def _through_view(name: str) -> Callable[..., Any]:
 
 # These go round the dispatcher.
 for _name in (
-    *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "share_memory_", "is_shared"),
-    *("__reduce_ex__", "__deepcopy__", "__dlpack__"),
+    *("numpy", "tolist", "data_ptr", "const_data_ptr", "storage", "share_memory_", "is_shared"),
+    *("apply_", "map_", "as_subclass", "__reduce_ex__", "__dlpack__"),
 ):
-    setattr(LazyLogits, _name, _through_view(_name))
+    if hasattr(Tensor, _name):
+        setattr(LazyLogits, _name, _through_view(_name))
 
 
-def _step_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
-    if op in (aten.mul.Tensor, aten.div.Tensor) and type(args[0]) in (int, float) and not kwargs:
+def _step_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_sealed: bool) -> Step | None:
+    """A model scales its logits, and wrappers cast and clone all outputs. Whoever does more wants the values."""
+    if op is aten._to_copy.default and kwargs.keys() == {"dtype"} and kwargs["dtype"] in KERNEL_FLOATS:
+        return Step(Tensor.to, (kwargs["dtype"],))
+    if kwargs:
+        return None
+    if is_sealed:
+        # DDP clones inside an autograd function. A program's own clone must not depend on the weight.
+        is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        return Step(Tensor.contiguous) if op is aten.clone.default and is_in_function else None
+    if op in (aten.mul.Tensor, aten.div.Tensor) and type(args[0]) in (int, float):
         return Step(torch.mul if op is aten.mul.Tensor else torch.div, args)
-    if op in (aten.tanh.default, aten.clone.default) and not kwargs:
-        return Step(torch.tanh if op is aten.tanh.default else Tensor.contiguous)
-    if op is aten._to_copy.default and kwargs.keys() == {"dtype"} and kwargs["dtype"] == torch.float32:
-        return Step(Tensor.to, (torch.float32,))
-    return None
-
-
-class _Head(torch.autograd.Function):
-    """Only a gradient that a program sends through the logits themselves comes this way."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> LazyLogits:
-        ctx.save_for_backward(x, weight)
-        ctx.set_materialize_grads(False)
-        return LazyLogits(_Memory(product, (), torch.Size((*x.shape[:-1], len(weight)))), x.dtype, x.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, None, None, None
-        (x, weight), rows, wanted = ctx.saved_tensors, grad.flatten(0, -2), ctx.needs_input_grad
-        grad_weight = rows.T @ x.flatten(0, -2) if wanted[1] else None
-        return grad @ weight if wanted[0] else None, grad_weight, rows.sum(0) if wanted[2] else None, None
-
-
-def lazy_logits(x: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> LazyLogits:
-    logits: LazyLogits = _Head.apply(x, weight, bias, product)
-    return logits
+    return Step(torch.tanh) if op is aten.tanh.default else None

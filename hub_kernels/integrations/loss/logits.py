@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from ..calls import TRACED, native_for
@@ -27,4 +27,8 @@ def _run(model: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 def _fused_for(model: nn.Module, logits: Any) -> Fused | None:
     package = native_for(model, logits) if type(logits) is Tensor else None
-    return None if package is None else partial(package.cross_entropy, logits)
+    if package is None:
+        return None
+    # The backward pass reads the logits, and a program may write to its outputs before that.
+    is_saved = logits.requires_grad and is_grad_enabled()
+    return lambda labels, **options: package.cross_entropy(logits.clone() if is_saved else logits, labels, **options)

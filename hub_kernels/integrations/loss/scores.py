@@ -19,10 +19,12 @@ _OPTIONS = {"ignore_index", "reduction", "label_smoothing"}
 
 
 def has_stock_loss(model: nn.Module) -> bool:
-    """Whether it is a language model whose stock `forward` uses transformers' seam for the loss."""
-    if not isinstance(model, GenerationMixin) or not probes.is_stock_code(forward := stock_forward(type(model))):
+    """Whether it is a language model whose `forward`, stock or ours, uses transformers' seam for the loss."""
+    if not isinstance(model, GenerationMixin):
         return False
-    return "loss_function" in inspect.unwrap(forward).__code__.co_names
+    forward = stock_forward(type(model))
+    is_known = probes.is_stock_code(forward) or str(forward.__module__).startswith("hub_kernels.models.")
+    return is_known and "loss_function" in inspect.unwrap(forward).__code__.co_names
 
 
 class FusedLoss(NamedTuple):

@@ -1,0 +1,589 @@
+"""A switched model's loss, gradients and logits are stock's, and it holds no more than it must."""
+
+import contextlib
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import accelerate
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import hub_kernels
+from hub_kernels.integrations.loss import habit
+from hub_kernels.integrations.loss.lazy import LazyLogits
+
+from ..models.ssm import cases as mamba
+from .compare import error
+from .losses import CLASSES, HEADS, batch, counted, gradients, stock_lm, switched
+
+CPU = pytest.param(("cpu", torch.float32), id="cpu-float32")
+GPU = pytest.param(("cuda", torch.bfloat16), id="cuda-bfloat16", marks=pytest.mark.gpu)
+in_all_dtypes = pytest.mark.parametrize(
+    "place", [CPU, pytest.param(("cpu", torch.bfloat16), id="cpu-bfloat16"), GPU], indirect=True
+)
+trained_and_frozen = pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+on_both_paths = pytest.mark.parametrize(("kernel", "path"), [("gemm", "fused"), ("rowwise", "rows")])
+
+
+class Place:
+    def __init__(self, device, dtype, counts):
+        self.device, self.dtype, self.counts = device, dtype, counts
+
+    def stock(self, *args, **kwargs):
+        return stock_lm(*args, **kwargs).to(self.device, self.dtype)
+
+    def batch(self, **changes):
+        return batch(self.device) | changes
+
+    def check(self, program, stock, kernels=("gemm",)):
+        """`program(model)` gives tensors by name. Ours are about as near to float64's as stock's are."""
+        models = switched(stock, kernels), copy.deepcopy(stock), copy.deepcopy(stock).double()
+        got, rounded, exact = map(program, models)
+        assert got.keys() == exact.keys()
+        floor = 1e-5 if self.dtype == torch.float32 else 1e-2
+        for name, expected in exact.items():
+            assert expected.any() and (got[name].shape, got[name].dtype) == (expected.shape, rounded[name].dtype), name
+            assert error(got[name], expected) <= floor + 2 * error(rounded[name], expected), name
+
+
+@pytest.fixture(params=[CPU, GPU])
+def place(request):
+    with counted(request.param[0]) as counts:
+        yield Place(*request.param, counts)
+
+
+def step(inputs, context=contextlib.nullcontext):
+    def program(model):
+        with context():
+            loss = model(**inputs)[0]
+        loss.backward()
+        return {"loss": loss} | gradients(model)
+
+    return program
+
+
+# The loss
+
+
+@in_all_dtypes
+@on_both_paths
+@pytest.mark.parametrize("head", HEADS)
+def test_loss_and_gradients(place, head, kernel, path):
+    place.check(step(place.batch()), place.stock(head), [kernel])
+    assert place.counts == {path: 1}
+
+
+def options_of(name, labels):
+    return {
+        "count": {"num_items_in_batch": 150},
+        "count as a tensor": {"num_items_in_batch": torch.tensor(150)},
+        "shift_labels": {"shift_labels": labels.flip(1)},
+        "ignore_index": {"labels": labels.clamp_min(7), "ignore_index": 7},
+        "last logits": {"logits_to_keep": 20, "labels": labels[:, -20:]},
+        "chosen logits": {"logits_to_keep": torch.arange(1, 21, device=labels.device), "labels": labels[:, 1:21]},
+        "tuple": {"return_dict": False},
+    }[name]
+
+
+@on_both_paths
+@pytest.mark.parametrize(
+    "name", ["count", "count as a tensor", "shift_labels", "ignore_index", "last logits", "chosen logits", "tuple"]
+)
+def test_options(place, name, kernel, path):
+    place.check(step(place.batch(**options_of(name, place.batch()["labels"]))), place.stock("capped"), [kernel])
+    assert place.counts == {path: 1}
+
+
+@in_all_dtypes
+@on_both_paths
+@pytest.mark.parametrize("count", [None, 0, 5])
+def test_a_batch_of_ignored_tokens_has_no_gradient(place, count, kernel, path):
+    stock = place.stock("biased")
+    inputs = place.batch(labels=torch.full_like(place.batch()["labels"], -100), num_items_in_batch=count)
+    got, expected = step(inputs)(switched(stock, [kernel])), step(inputs)(stock)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert place.counts == {path: 1}
+
+
+@on_both_paths
+@trained_and_frozen
+def test_autocast(place, frozen, kernel, path):
+    place.dtype, stock = torch.bfloat16, stock_lm("biased", frozen=frozen).to(place.device)
+    place.check(step(place.batch(), lambda: torch.autocast(place.device, torch.bfloat16)), stock, [kernel])
+    assert place.counts == {path: 1}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers(place, reentrant):
+    stock = place.stock("capped").train()
+    stock.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    place.check(step(place.batch()), stock, ["gemm", "rowwise"])
+    assert place.counts == {"fused": 1}
+
+
+def test_a_checkpointed_model_takes_the_same_path_again(place):
+    def program(model):
+        for _ in range(habit.CALLS_SEEN + 1):
+            outputs = checkpoint(lambda: model(**place.batch()), use_reentrant=False)
+            outputs.logits.max()
+            outputs.loss.backward()
+        return gradients(model)
+
+    place.check(program, place.stock("capped"))
+
+
+def test_a_retained_graph(place):
+    def program(model):
+        loss = model(**place.batch()).loss
+        (3 * loss).backward(retain_graph=True)
+        loss.backward()
+        return gradients(model)
+
+    place.check(program, place.stock("tied"))
+
+
+def test_our_own_language_model(place):
+    stock = mamba.small_model().to(place.device)
+    ids = mamba.tokens(4, 40).to(place.device)
+    place.dtype, inputs = torch.bfloat16, {"input_ids": ids, "labels": ids}
+    got, expected = (
+        step(inputs, lambda: torch.autocast(place.device, torch.bfloat16))(model) for model in (switched(stock), stock)
+    )
+    assert place.counts == {"fused": 1}
+    assert error(got["loss"], expected["loss"]) < 1e-3
+    assert all(error(got[name], one) < mamba.GRADIENT_BOUNDS[torch.bfloat16] for name, one in expected.items())
+
+
+# What is held
+
+
+class Allocations(TorchDispatchMode):
+    """Remembers the memory of each new tensor that has an axis for the classes."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.known, self.made = {one.untyped_storage() for one in model.parameters()}, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for one in result if isinstance(result, tuple | list) else [result]:
+            is_wide = type(one) is torch.Tensor and one.ndim > 1 and CLASSES in one.shape
+            if is_wide and one.untyped_storage() not in self.known:
+                self.made.append((tuple(one.shape), weakref.ref(one.untyped_storage())))
+        return result
+
+    def alive(self):
+        return set({storage(): shape for shape, storage in self.made if storage() is not None}.values())
+
+
+@pytest.fixture
+def _no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("head", ["plain", "divided", "capped", "biased"])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_frozen_head_makes_no_logits_and_no_copy(place, head, training):
+    model = switched(place.stock(head, frozen=True), ["gemm", "rowwise"])
+    model.get_input_embeddings().requires_grad_(False)
+    optimizer = torch.optim.SGD([one for one in model.parameters() if one.requires_grad])
+    with Allocations(model) as allocations, torch.set_grad_enabled(training):
+        outputs = model(**place.batch())
+        kept = outputs.logits.float().detach()
+        if training:
+            outputs.loss.backward()
+            optimizer.step()
+    assert kept.shape == (4, 24, CLASSES) and kept.device.type == place.device
+    assert not allocations.made and place.counts == {"fused": 1}
+
+
+@pytest.mark.usefixtures("_no_collector")
+@pytest.mark.parametrize("head", ["plain", "capped"])
+@pytest.mark.parametrize("use", ["none", "read", "retain_grad", "hook"])
+def test_nothing_outlives_the_outputs(place, head, use):
+    model = switched(place.stock(head))
+    with Allocations(model) as allocations:
+        outputs = model(**place.batch())
+        if use == "retain_grad":
+            outputs.logits.retain_grad()
+        elif use == "hook":
+            outputs.logits.register_hook(lambda grad: None)
+        outputs.loss.backward()
+        model.zero_grad()
+        if use == "none":
+            assert allocations.alive() == {(CLASSES, 64)}
+        elif use == "read":
+            outputs.logits.max()
+        loss, memory = outputs.loss, weakref.ref(outputs.logits.memory)
+        del outputs
+    assert loss.grad_fn is not None and memory() is None and not allocations.alive()
+    reference = weakref.ref(model.lm_head)
+    del model
+    gc.collect(0)
+    assert reference() is None
+
+
+def test_few_tokens_get_real_logits(place):
+    inputs = batch(place.device, rows=2)
+    place.check(step(inputs), place.stock(), ["gemm", "rowwise"])
+    assert place.counts == {"rows": 1}
+
+
+def test_a_steady_reader_gets_its_logits_at_once(place, monkeypatch):
+    monkeypatch.setattr(habit, "CALLS_TRUSTED", 3)
+    model = switched(place.stock(frozen=True))
+
+    def is_lazy(reads, rows=2):
+        logits = model(**batch(place.device, rows)).logits
+        if reads:
+            logits.max()
+        return type(logits) is LazyLogits
+
+    assert all(is_lazy(reads) for reads in (True, False, True, False))
+    assert [is_lazy(True) for _ in range(7)] == [True, True, False, False, False, True, False]
+    with torch.no_grad():
+        assert is_lazy(False)
+    assert [is_lazy(False) for _ in range(5)] == [False, False, True, True, True]
+    assert [is_lazy(True) for _ in range(3)] == [True, True, False]
+    assert is_lazy(False, rows=5)
+
+
+# Reading the logits
+
+
+def saved(logits):
+    torch.save(logits, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def written(logits):
+    alias = logits.detach()
+    alias[..., 3] = -7
+    alias[0].mul_(2)
+    alias += 1
+    return logits
+
+
+def copied_before_a_write(logits):
+    copies = logits.clone(), logits.to(torch.float16), logits * 2
+    logits.detach().zero_()
+    return torch.stack([one.float() for one in copies])
+
+
+def with_new_data(logits):
+    logits.data = logits.data[1:] * 2
+    return logits + 0
+
+
+READS = {
+    "index": lambda logits: logits[:, :-1, [5, 2]],
+    "mask": lambda logits: logits[logits > 0],
+    "item": lambda logits: logits[1, 2, 3].item(),
+    "argmax": lambda logits: logits.argmax(-1),
+    "softmax": lambda logits: F.log_softmax(logits / 2, -1, dtype=torch.float32),
+    "reshape": lambda logits: logits.contiguous().view(-1, CLASSES).T,
+    "iterate": lambda logits: list(logits)[1],
+    "cat": lambda logits: torch.cat([logits, logits.detach()]),
+    "second operand": lambda logits: torch.ones_like(logits).copy_(logits),
+    "out": lambda logits: torch.neg(logits.detach(), out=logits.detach()) + logits,
+    "cpu": lambda logits: logits.cpu(),
+    "to": lambda logits: logits.to("cpu", torch.float64),
+    "casts": lambda logits: logits.half().float(),
+    "data": lambda logits: logits.data,
+    "new data": with_new_data,
+    "write": written,
+    "copy and write": copied_before_a_write,
+    "transpose_": lambda logits: logits.detach().transpose_(0, 1).unsqueeze_(0).detach() + 0,
+    "resize_": lambda logits: logits.detach().resize_(7) + 0,
+    "numpy": lambda logits: logits.detach().float().cpu().numpy(),
+    "forced numpy": lambda logits: logits.float().numpy(force=True),
+    "asarray": lambda logits: np.asarray(logits.detach().float().cpu()),
+    "tolist": lambda logits: logits.tolist()[1][2],
+    "dlpack": lambda logits: torch.from_dlpack(logits.detach()),
+    "tensor": lambda logits: torch.asarray(logits.detach(), copy=True),
+    "parameter": lambda logits: torch.nn.Parameter(logits) + 0,
+    "pickle": lambda logits: pickle.loads(pickle.dumps(logits)),
+    "torch.save": saved,
+    "safetensors": lambda logits: safetensors.torch.load(safetensors.torch.save({"logits": logits}))["logits"],
+    "deepcopy": lambda logits: torch.stack(copy.deepcopy([logits.detach(), logits.half().detach()])),
+    "copy": lambda logits: copy.copy(logits),
+}
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    return {}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_ways_to_read(place, pairs, mode, read, monkeypatch):
+    monkeypatch.setattr(habit, "CALLS_TRUSTED", 0)
+    if place.device not in pairs:
+        pairs[place.device] = switched(stock := place.stock("divided")), stock
+    with mode():
+        logits, expected = (model(**place.batch()).logits for model in pairs[place.device])
+        assert place.counts == {"fused": 1} and logits.requires_grad == expected.requires_grad
+        torch.testing.assert_close(READS[read](logits), READS[read](expected))
+
+
+@pytest.mark.parametrize("made", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("read", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_read_in_another_mode(place, made, read):
+    stock = place.stock("capped", frozen=True)
+    with made():
+        logits, expected = (model(**place.batch()).logits for model in (switched(stock), stock))
+    with read():
+        torch.testing.assert_close(logits.detach()[1:], expected[1:])
+        torch.testing.assert_close(logits.float(), expected.float())
+    assert logits.is_inference() == expected.is_inference()
+    torch.testing.assert_close(logits * 2, expected * 2)
+
+
+def test_printed_and_saved_outputs_show_nothing_of_ours(place):
+    stock = place.stock()
+    with torch.no_grad():
+        outputs, expected = (model(**place.batch()) for model in (switched(stock), stock))
+    assert f"{outputs.logits}" == str(expected.logits) and str(expected.logits) in repr(outputs)
+    assert b"hub_kernels" not in pickle.dumps(outputs)
+    assert type(copy.deepcopy(outputs).logits) is torch.Tensor
+
+
+def test_read_by_a_compiled_function(place):
+    entropy = torch.compile(lambda logits: logits[:, 1:].float().logsumexp(-1), backend="aot_eager", fullgraph=True)
+
+    def program(model):
+        for rows in (4, 5):  # The second makes the size symbolic.
+            outputs = model(**batch(place.device, rows))
+            result = entropy(outputs.logits)
+            (outputs.loss + result.mean()).backward()
+        return {"result": result} | gradients(model)
+
+    place.check(program, place.stock())
+    assert place.counts == {"fused": 2, "computed": 2}
+
+
+@in_all_dtypes
+@trained_and_frozen
+@pytest.mark.parametrize("head", ["tied", "capped", "biased"])
+@pytest.mark.parametrize("autocast", [False, True], ids=["", "autocast"])
+def test_read_after_everything_has_changed(place, head, frozen, autocast):
+    stock = place.stock(head, frozen=frozen)
+    model = switched(stock)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with torch.autocast(place.device, torch.bfloat16, enabled=autocast):
+        outputs, expected = model(**place.batch(), output_hidden_states=True), stock(**place.batch()).logits
+    outputs.loss.backward()
+    optimizer.step()
+    outputs.hidden_states[-1].detach().zero_()
+    model(**place.batch())
+    assert place.counts == {"fused": 2}
+    torch.testing.assert_close(outputs.logits, expected)
+
+
+def reloaded(model):
+    model.load_state_dict({name: one + 1 for name, one in model.state_dict().items()})
+
+
+def unfrozen(model):
+    model.requires_grad_()(**batch(model.device)).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+
+
+@pytest.mark.parametrize("head", ["tied", "biased"])
+@pytest.mark.parametrize("change", [reloaded, unfrozen, lambda model: reloaded(model.to("cpu", torch.float64))])
+def test_a_frozen_head_may_be_loaded_or_trained_before_the_read(place, head, change):
+    stock = place.stock(head, frozen=True)
+    logits = (model := switched(stock))(**place.batch()).logits
+    change(model)
+    assert not place.counts["computed"] and error(model.lm_head.weight.cpu(), stock.lm_head.weight.cpu()) > 1e-2
+    torch.testing.assert_close(logits, stock(**place.batch()).logits)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.neg_(),
+        lambda weight: weight.data[101, 5].add_(0.1),
+        lambda weight: weight.data.copy_(weight.roll(1, 0)),
+        lambda weight: weight.untyped_storage().resize_(0),
+    ],
+)
+def test_any_other_change_of_a_frozen_head_is_noticed(place, change):
+    stock = place.stock(frozen=True)
+    model = switched(stock)
+    logits, cloned = model(**place.batch()).logits, model(**place.batch()).logits.clone()
+    change(model.lm_head.weight)
+    with pytest.raises(RuntimeError, match=r"take outputs\.logits\.clone\(\)"):
+        logits.max()
+    torch.testing.assert_close(cloned, stock(**place.batch()).logits)
+
+
+# Gradients at the logits
+
+
+def distilled(outputs, model):
+    teacher = torch.linspace(-2, 2, CLASSES).to(outputs.logits).softmax(-1)
+    (outputs.loss - (teacher * (outputs.logits / 2).log_softmax(-1)).sum(-1).mean()).backward()
+
+
+def own_loss(outputs, model):
+    outputs.logits.float().square().mean().backward()
+
+
+def masked_in_place(outputs, model):
+    outputs.logits[..., :50] = 0
+    outputs.logits.div_(2)
+    (outputs.loss + outputs.logits.square().mean()).backward()
+
+
+def retained(outputs, model):
+    outputs.logits.retain_grad()
+    distilled(outputs, model)
+    return {"at the logits": outputs.logits.grad}
+
+
+def hooked(outputs, model):
+    outputs.logits.register_hook(lambda grad: grad.clamp(min=-1e-3))
+    outputs.logits.detach().zero_()
+    outputs.logits = None
+    outputs.loss.backward()
+
+
+def asked(outputs, model):
+    (alone,) = torch.autograd.grad(outputs.loss, outputs.logits, retain_graph=True)
+    total = outputs.loss + outputs.logits.mean()
+    both = torch.autograd.grad(total, [outputs.logits, model.lm_head.weight], retain_graph=True)
+    outputs.loss.backward(inputs=[outputs.logits, *model.parameters()])
+    return {"alone": alone, "with the weight": both[0], "the weight": both[1], "named": outputs.logits.grad}
+
+
+@on_both_paths
+@pytest.mark.parametrize("head", ["tied", "capped", "biased"])
+@pytest.mark.parametrize("use", [distilled, own_loss, masked_in_place, retained, hooked, asked])
+def test_gradients_at_the_logits(place, head, use, kernel, path):
+    def program(model):
+        return (use(model(**place.batch()), model) or {}) | gradients(model)
+
+    place.check(program, place.stock(head), [kernel])
+    assert place.counts[path]
+
+
+# Heads and losses that aren't stock's
+
+
+def with_hook(model):
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits.sin())
+    return model
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+
+
+@pytest.mark.parametrize("change", [with_hook, with_lora])
+def test_a_changed_head_is_called(place, change):
+    stock = change(place.stock())
+    place.check(step(place.batch()), stock, ["gemm", "rowwise"])
+    assert place.counts == {"rows": 1}
+
+
+def test_lora_elsewhere_leaves_the_head_fused(place):
+    stock = peft.get_peft_model(place.stock(), peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    place.check(step(place.batch()), stock)
+    assert place.counts == {"fused": 1}
+
+
+def test_an_offloaded_head_is_called(place):
+    stock = place.stock()
+    model = switched(stock, ["gemm", "rowwise"])
+    accelerate.cpu_offload(model.lm_head, execution_device=torch.device(place.device))
+    with torch.no_grad():
+        assert error(model(**place.batch()).loss, stock(**place.batch()).loss) < 1e-3
+    assert place.counts == {"rows": 1}
+    assert any("a head with hooks" in row.reason for row in hub_kernels.report(model))
+
+
+def test_a_loss_function_of_ones_own_gets_real_logits(place):
+    def loss_function(logits, labels, **_):
+        assert type(logits) is torch.Tensor
+        return logits.float().square().mean()
+
+    stock = place.stock()
+    stock.loss_function = loss_function
+    place.check(step(place.batch()), stock, ["gemm", "rowwise"])
+    assert not place.counts
+
+
+# Trainer and Accelerate
+
+
+@pytest.fixture
+def _fresh_accelerate():
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trained(model, folder, device, **options):
+    inputs = batch(rows=16)
+    rows = [
+        {"input_ids": ids, "labels": labels} for ids, labels in zip(inputs["input_ids"], inputs["labels"], strict=True)
+    ]
+    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "gradient_accumulation_steps": 2}
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": device == "cpu"}
+    arguments = transformers.TrainingArguments(
+        folder, optim="sgd", learning_rate=0.5, max_steps=2, **sizes | quiet | options
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    return trainer, trainer.train().training_loss
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+@pytest.mark.parametrize("options", [{}, {"bf16": True}, {"label_smoothing_factor": 0.1}], ids=str)
+def test_trainer(place, options, tmp_path):
+    stock = place.stock("divided") if "bf16" not in options else stock_lm("divided")
+    model, start = switched(stock), stock.lm_head.weight.detach().cpu().clone()
+    (ours, loss), (theirs, expected) = (trained(one, tmp_path, place.device, **options) for one in (model, stock))
+    bound = 1e-4 if place.dtype == torch.float32 and "bf16" not in options else 2e-2
+    assert loss == pytest.approx(expected, rel=bound / 10)
+    if model.dtype == torch.float32:  # 16 bits round most of a step away
+        assert error(model.lm_head.weight.cpu() - start, stock.lm_head.weight.cpu() - start) < bound
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=bound / 10)
+    # To smooth labels, Trainer keeps them from the model.
+    assert place.counts == ({} if "label_smoothing_factor" in options else {"fused": 8})
+
+    ours.compute_metrics = theirs.compute_metrics = lambda results: {"spread": results.predictions.std(-1).mean()}
+    assert ours.evaluate()["eval_spread"] == pytest.approx(theirs.evaluate()["eval_spread"], rel=bound / 10)
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+@trained_and_frozen
+def test_accelerate(place, precision, frozen):
+    if (precision, place.device) == ("fp16", "cpu"):
+        pytest.skip("Accelerate has fp16 only on a GPU")
+    accelerator = accelerate.Accelerator(mixed_precision=precision, cpu=place.device == "cpu")
+    stock, results = stock_lm("capped", frozen=frozen), []
+    for model in (switched(stock), stock):
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
+        outputs = model(**place.batch())
+        accelerator.backward(outputs.loss)
+        optimizer.step()
+        results.append((outputs, gradients(model)))
+    assert place.counts == {"fused": 1}
+    (outputs, got), (stock_outputs, expected) = results
+    torch.testing.assert_close(accelerator.gather_for_metrics(outputs.logits), stock_outputs.logits)
+    assert all(error(got[name], one) < 3e-2 for name, one in expected.items())
