@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.overrides import TorchFunctionMode
 
 from ...plain import is_plain_module
@@ -133,6 +134,7 @@ def _stock(module: Any, tensors: dict[str, Tensor], x: Tensor, *others: Tensor) 
     if linear := _linear_in(module):
         members[linear] = probes.stand_in(getattr(module, linear), {"weight": tensors["weight"]})
     twin = probes.stand_in(module, {**members, **tensors})
+    twin.__class__ = type_before_parametrizations(module)  # During a call, PEFT makes the weight a property.
     try:
         return probes.call(twin, x, *others)
     except ValueError:  # it unpacks the shape of a batch
