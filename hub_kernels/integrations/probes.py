@@ -57,7 +57,7 @@ def helpers_of(function: Any, kind: type = object) -> tuple[Helper, ...]:
     helpers: dict[str, Helper] = {}
     names = list(function.__code__.co_names)
     for name in names:
-        home = next((home for home in homes if name in home), {})
+        home: Mapping[str, Any] = next((one for one in homes if name in one), {})
         helper = home.get(name)
         if (
             name not in (*helpers, "forward")

@@ -66,8 +66,9 @@ _CHANGES |= {
 _WRAPPERS = {"fuyu", "gemma3", "gemma3n", "gemma4", "gemma4_unified", "got_ocr2", "moss_transcribe_diarize"}
 # These need more than text: another model's states, an image, or several codebooks.
 _NOT_FOR_TEXT = {"gemma4_assistant", "gemma4_unified_assistant", "git", "musicgen", "musicgen_melody"}
+_LEFT_OUT = _WRAPPERS | _NOT_FOR_TEXT | {"mamba3"}  # The last is ours, and is listed once it has been imported.
 # Of two names for one class, this keeps that of the text model.
-_BY_CLASS = {name: family for family, name in sorted(CLASS_NAMES.items()) if family not in _WRAPPERS | _NOT_FOR_TEXT}
+_BY_CLASS = {name: family for family, name in sorted(CLASS_NAMES.items()) if family not in _LEFT_OUT}
 FAMILIES = sorted(_BY_CLASS.values())
 
 

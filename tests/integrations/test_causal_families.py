@@ -71,7 +71,10 @@ def compared(family):
 
     rows, found = hub_kernels.report(model), {"norms": {}, "ropes": {}, "MLPs": {}, "routers": {}}
     for layer in filter(kind_of, called):
-        reasons = [row.reason for row in rows if row.layer == layer.__name__]
+        own = [row for row in rows if row.layer == layer.__name__]
+        if kind_of(layer) == "ropes":  # Attention with sinks has a second row, for its other kernel.
+            own = [row for row in own if row.kernel == "rowwise"] or own
+        reasons = [row.reason for row in own]
         assert reasons and NO_KERNEL not in reasons, f"report doesn't explain {layer.__name__}"
         if any(reasons) or kind_of(layer) != "ropes" or layer in turned:  # In some configs, no layer has positions.
             found[kind_of(layer)][layer.__name__] = max(reasons)

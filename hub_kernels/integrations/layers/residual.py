@@ -49,7 +49,7 @@ class _Fusion:
 
     def run_norm(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         total, normed, self.total, self.normed = self.total, self.normed, None, None
-        if x is total and total is not None and not (args or kwargs) and (x.is_inference() or x._version == 0):
+        if total is not None and x is total and not (args or kwargs) and (total.is_inference() or total._version == 0):
             return normed
         return self.module(x, *args, **kwargs)
 
