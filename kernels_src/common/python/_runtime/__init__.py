@@ -7,7 +7,7 @@ from .autocast import autocast, autocast_dtype, without_autocast
 from .autograd import allow_missing_grads, differentiable, mark_written, needs_gradient, release_saved
 from .checks import FLOATS, KERNEL_FLOATS, check_dtype, check_floats, check_tensor, checked_once, show
 from .fallback import NO_WORK, Obstacle, obstacle_to, runs_natively, set_fallback_handler
-from .library import DEVICE_TYPE, ExampleCall, native_op
+from .library import DEVICE_TYPE, ExampleCall, native_op, without_gradients
 from .tracing import constant_while_tracing, is_exporting, is_transformed, read_values
 
 __all__ = [
@@ -38,4 +38,5 @@ __all__ = [
     "set_fallback_handler",
     "show",
     "without_autocast",
+    "without_gradients",
 ]

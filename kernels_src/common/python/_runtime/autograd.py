@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, is_grad_enabled
+from torch._C._functorch import unwrap_if_dead
 from torch.compiler import is_dynamo_compiling
 
 from .autocast import without_autocast
@@ -24,7 +26,7 @@ def differentiable(op: str, node: Any, bare: Callable[..., Any]) -> Callable[...
       arguments that can have a gradient must come first, and be saved first, in the same order.
     - `plain_backward(ctx, *grads)` is the backward pass in plain PyTorch, for a node that doesn't save its arguments.
     """
-    native_backward = node.backward
+    native_backward, apply = node.backward, super(torch.autograd.Function, node).apply
 
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         if is_dynamo_compiling() or not (
@@ -35,13 +37,17 @@ def differentiable(op: str, node: Any, bare: Callable[..., Any]) -> Callable[...
         return _replayed(node.replay, ctx, grads) if hasattr(node, "replay") else node.plain_backward(ctx, *grads)
 
     def run(*arguments: Any) -> Any:
-        if not needs_gradient(*arguments):
-            return bare(*arguments)
         if is_dynamo_compiling():
-            if is_exporting():  # The program would run a node without gradients. A bare op refuses them.
+            # An exported program would run a node without gradients. A bare op refuses them.
+            if not needs_gradient(*arguments) or is_exporting():
                 return bare(*arguments)
             return node.apply(*[_alias(one) for one in arguments])  # Dynamo refuses one tensor twice
-        return node.apply(*arguments)
+        if not (is_grad_enabled() and _any_requires_grad(*arguments)):
+            return bare(*arguments)
+        if _are_functorch_transforms_active():
+            return node.apply(*arguments)
+        # The rest of `Function.apply`: a tensor that has outlived its transform still has a wrapper.
+        return apply(*[unwrap_if_dead(one) if type(one) is Tensor else one for one in arguments])
 
     node.backward = staticmethod(backward)
     return run

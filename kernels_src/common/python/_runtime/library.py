@@ -7,6 +7,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch._C import _any_requires_grad, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from .._ops import add_op_namespace_prefix, ops
 from .tracing import Function
@@ -31,7 +32,7 @@ def native_op(fake: Function) -> Function:
     if DEVICE_TYPE is None:
         return cast(Function, _missing)
     op = getattr(ops, fake.__name__.removeprefix("_")).default
-    op._op = _guarded(op._op)  # here, so that it holds in compiled and exported graphs too
+    op._unguarded, op._op = op._op, _guarded(op._op)  # here, so that it holds in compiled and exported graphs too
     torch.library.register_fake(op, fake)
     return cast(Function, op)
 
@@ -62,11 +63,31 @@ def _guarded(op: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return op(*arguments, **keywords)
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and _ran_out_of_memory(error):
-                raise torch.OutOfMemoryError(f"{_SHORTAGE} The kernel said: {error}. Use a smaller batch") from None
+            _raise_if_shortage(error)
             raise
 
     return call
+
+
+def without_gradients(op: Any) -> Callable[[tuple[Any, ...]], Any]:
+    """A quicker way to call a native op on a tuple of arguments, for a caller who knows that none needs a gradient."""
+    unguarded = getattr(op, "_unguarded", op)
+
+    def call(arguments: tuple[Any, ...]) -> Any:
+        if is_dynamo_compiling():
+            return op(*arguments)
+        try:
+            return unguarded(*arguments)
+        except RuntimeError as error:
+            _raise_if_shortage(error)
+            raise
+
+    return call
+
+
+def _raise_if_shortage(error: RuntimeError) -> None:
+    if not isinstance(error, torch.OutOfMemoryError) and _ran_out_of_memory(error):
+        raise torch.OutOfMemoryError(f"{_SHORTAGE} The kernel said: {error}. Use a smaller batch") from None
 
 
 def _ran_out_of_memory(error: RuntimeError) -> bool:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from . import native, reference
-from ._runtime import differentiable, release_saved
+from ._runtime import differentiable, release_saved, without_gradients
 from ._runtime.gates import NO_GATE, GateArguments, backward_arguments, gate_options
 from .weight import Weight
 
 Routing = Sequence[Tensor]  # offsets, row_slot, slot_row: see moe.h
 Grads = tuple[Tensor | None, ...]
 _NARROWEST = 8  # the least width that the kernels take
+_experts, _experts_with_pre = without_gradients(native.experts), without_gradients(native.experts_with_pre)
 
 
 class _Projection(NamedTuple):
@@ -49,7 +50,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         hidden, up, down, _, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, numbers = arguments
-        out, *kept = native.experts_with_pre(*arguments[:-1], *numbers)
+        out, *kept = _experts_with_pre(arguments[:-1] + numbers)
         ctx.save_for_backward(hidden, up, down, None, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, *kept)
         ctx.options = numbers[2:], _layout(up, up_b, numbers[0]), _layout(down, down_b, numbers[1])
         result: Tensor = out
@@ -130,7 +131,7 @@ class _Down(torch.autograd.Function):
         return reference.combine(slots, torch.where(slot_row >= 0, scores, 0))
 
 
-experts = differentiable("moe_experts", _Experts, lambda *given: native.experts(*given[:-1], *given[-1]))
+experts = differentiable("moe_experts", _Experts, lambda *given: _experts(given[:-1] + given[-1]))
 up = differentiable("moe_experts", _Up, lambda *given: native.up(*given)[0])
 down = differentiable("moe_experts", _Down, lambda *given: native.down(*given)[0])
 

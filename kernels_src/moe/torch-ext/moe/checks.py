@@ -36,8 +36,12 @@ def check_experts(
     activation: Activation,
     gated: bool,
     interleaved: bool,
-) -> tuple[Obstacle, GateArguments | None, bool]:
-    """What keeps the call from the kernels, their form of the gate if they have one, and whether they need padding."""
+    cast_to: torch.dtype | None,
+) -> tuple[Obstacle, GateArguments | None, bool, bool]:
+    """What keeps the call from the kernels, their form of the gate if any, and whether they need padding, and casts.
+
+    Under autocast, whose dtype is `cast_to`, the two projections have yet to be cast.
+    """
     check_floats("hidden", hidden, ("tokens", "hidden"))
     check_activation(activation, gated, interleaved)
     check_tensor("down_proj", down_proj, ("experts", "hidden", "inner"))
@@ -47,7 +51,8 @@ def check_experts(
 
     def check_parameter(name: str, tensor: Tensor, shape: tuple[int, ...], advice: str) -> None:
         check_tensor(name, tensor, shape, hidden, advice)
-        check_dtype(name, tensor, [hidden.dtype], "cast it like hidden, or use autocast")
+        if cast_to != hidden.dtype or tensor.dtype not in KERNEL_FLOATS:
+            check_dtype(name, tensor, [hidden.dtype], "cast it like hidden, or use autocast")
 
     check_parameter("down_proj", down_proj, (experts, width, inner), _LAYOUT)
     check_parameter("up_proj", up_proj, (experts, up_width, width), _LAYOUT)
@@ -69,7 +74,10 @@ def check_experts(
     elif obstacle is None and hidden.is_cuda and experts > native.CUDA_MAX_EXPERTS:
         obstacle = f"the cuda kernels take at most {native.CUDA_MAX_EXPERTS} experts; shard them"
     gate = None if callable(activation) else gate_arguments(activation, gated, interleaved)
-    return obstacle, gate, width % native.WIDTH_STEP != 0 or inner % native.WIDTH_STEP != 0
+    weights_fit = up_proj.dtype == hidden.dtype and down_proj.dtype == hidden.dtype
+    routing_fits = top_k_index.dtype == torch.int64 and top_k_weights.dtype in (hidden.dtype, torch.float32)
+    needs_padding = width % native.WIDTH_STEP != 0 or inner % native.WIDTH_STEP != 0
+    return obstacle, gate, needs_padding, not (weights_fit and routing_fits)
 
 
 @checked_once

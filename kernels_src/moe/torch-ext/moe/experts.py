@@ -1,16 +1,17 @@
 """The experts layer: checks its arguments and picks the way to run them."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import autograd, native, reference
-from ._runtime import autocast, runs_natively
+from ._runtime import autocast, autocast_dtype, runs_natively
 from ._runtime.gates import ClampedGate, apply_gate
 from .checks import check_experts, check_factors
-from .padding import pad_activation, pad_last, pad_up_features, pad_weight
+from .forms import is_misaligned, prepared
+from .padding import pad_activation, pad_last, paddings
 from .weight import Weight
 
 
@@ -47,9 +48,10 @@ def moe_experts(
     """
     up, up_a, up_b, up_scale = up_proj if isinstance(up_proj, tuple) else (up_proj, None, None, 1.0)
     down, down_a, down_b, down_scale = down_proj if isinstance(down_proj, tuple) else (down_proj, None, None, 1.0)
-    hidden, up, down, up_bias, down_bias = autocast(hidden, up, down, up_bias, down_bias)
-    obstacle, gate, needs_padding = check_experts(
-        hidden, up, down, top_k_index, top_k_weights, up_bias, down_bias, activation, gated, interleaved
+    if (cast_to := autocast_dtype(hidden)) is not None:
+        hidden, up_bias, down_bias = autocast(hidden, up_bias, down_bias)
+    obstacle, gate, needs_padding, needs_casts = check_experts(
+        hidden, up, down, top_k_index, top_k_weights, up_bias, down_bias, activation, gated, interleaved, cast_to
     )
     if up_a is not None or up_b is not None:
         of_factors = check_factors("up_proj", up, up_a, up_b, up_scale)
@@ -58,6 +60,10 @@ def moe_experts(
         of_factors = check_factors("down_proj", down, down_a, down_b, down_scale)
         obstacle = obstacle or of_factors
     if not runs_natively("moe_experts", obstacle):
+        if up.dtype != hidden.dtype:
+            up = prepared(up, hidden.dtype)
+        if down.dtype != hidden.dtype:
+            down = prepared(down, hidden.dtype)
         return reference.moe_experts(
             hidden,
             Weight(up, up_a, up_b, up_scale),
@@ -73,22 +79,24 @@ def moe_experts(
 
     if needs_padding:
         (_, width, inner), step = down.shape, native.WIDTH_STEP
-        pad_features = partial(pad_up_features, step=step, gated=gated, interleaved=interleaved)
+        of_up, of_down = paddings(step, gated, interleaved)
         return moe_experts(
             pad_last(hidden, step),
-            pad_weight(Weight(up, up_a, up_b, up_scale), step, pad_features),
-            pad_weight(Weight(down, down_a, down_b, down_scale), step, lambda one: pad_last(one.mT, step).mT),
+            Weight(prepared(up, hidden.dtype, of_up), *of_up.pad_factors(up_a, up_b), up_scale),
+            Weight(prepared(down, hidden.dtype, of_down), *of_down.pad_factors(down_a, down_b), down_scale),
             top_k_index,
             top_k_weights,
             activation=pad_activation(activation, inner, step, gated, interleaved),
             gated=gated,
             interleaved=interleaved,
-            up_bias=None if up_bias is None else pad_features(up_bias),
+            up_bias=None if up_bias is None else of_up.pad_outputs(up_bias),
             down_bias=None if down_bias is None else pad_last(down_bias, step),
         )[:, :width].contiguous()
 
-    ids = top_k_index if top_k_index.dtype == torch.int64 else top_k_index.long()
-    scores = top_k_weights if top_k_weights.dtype in (hidden.dtype, torch.float32) else top_k_weights.float()
+    ids, scores = top_k_index, top_k_weights
+    if needs_casts or (not is_dynamo_compiling() and (is_misaligned(up) or is_misaligned(down))):
+        up, down, ids = prepared(up, hidden.dtype), prepared(down, hidden.dtype), ids.long()
+        scores = scores if scores.dtype == hidden.dtype else scores.float()
     if gate is not None:
         numbers = up_scale, down_scale, *gate
         return autograd.experts(hidden, up, down, ids, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, numbers)
