@@ -102,7 +102,7 @@ def poisoned_memory():
 
 def among_nans(tensor, *, offset=0, row_gap=0, step=1):
     """The same values as a view into a buffer of NaN, which a stray read would bring into the result."""
-    if tensor.dim() == 3 and tensor.stride(2) != 1:
+    if tensor.dim() == 3 and tensor.stride(2) != 1 and tensor.stride(1) == 1:
         return among_nans(tensor.mT, offset=offset, row_gap=row_gap, step=step).mT
     shape = (*tensor.shape[:-1], tensor.shape[-1] * step + row_gap)
     buffer = tensor.new_full((offset + math.prod(shape) + 64,), math.nan if tensor.is_floating_point() else 0)

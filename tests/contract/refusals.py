@@ -222,14 +222,14 @@ REFUSALS = {
     ("mimo_step", 2): SELECTIVE + STEP,
 }
 
-# A native op: the place of an argument, its change, and the message.
+# A native op, with its kernel if two share the name: the place of an argument, its change, and the message.
 NATIVE_REFUSALS = {
-    "experts": [(7, lambda activation: 99, "unknown activation 99")],
+    "experts": [(13, lambda activation: 99, "unknown activation 99")],
     "rms_norm": [(5, lambda groups: 0, "equal groups"), (6, lambda gating: 9, "a gate and one of the numbers")],
     "gated_activation": [(2, lambda activation: 99, "unknown activation 99")],
     "rope": [(4, lambda pairing: 3, "a pairing"), (5, lambda turned: 34, "even sizes"), (6, lambda axis: 3, "1 or 2")],
     "norm_rope": [(7, lambda turned: 30, "expected cos")],
-    "route": [(2, lambda top_k: 33, "at most 32 choices"), (6, lambda groups: 7, "equal groups")],
+    "rowwise.route": [(2, lambda top_k: 33, "at most 32 choices"), (6, lambda groups: 7, "equal groups")],
     "cross_entropy": [(0, lambda logits: logits[:0], "at least one element")],
     "head_loss": [(9, lambda chunk: 0, "at least 1 token")],
     "select": [(3, lambda count: -2, "at least 0")],

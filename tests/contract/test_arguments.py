@@ -85,7 +85,8 @@ def test_native_ops_check_their_operands(subject):
         if len(places) > 1:  # The offsets of a routing alone say how many experts a weight gradient has.
             sized = [place for place in places if (op._opname, place) != ("weight_grad", 2)]
             wrong += [(place, shrunk(arguments[place]), "expected") for place in sized]
-        for place, change, message in NATIVE_REFUSALS.get(op._opname, ()):
+        name = f"{subject.call.kernel}.{op._opname}"
+        for place, change, message in NATIVE_REFUSALS.get(name) or NATIVE_REFUSALS.get(op._opname, ()):
             wrong.append((place, change(arguments[place]), message))
         for place, value, message in wrong:
             with pytest.raises(RuntimeError, match=message):

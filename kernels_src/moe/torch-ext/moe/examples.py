@@ -37,7 +37,7 @@ def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCa
         return Weight(data, a, torch.randn(data.shape[1], rank, experts, device=device).permute(2, 0, 1), 0.3)
 
     for tokens, gate in ((length, "silu"), (1, "silu"), (length, _tanh_gate)):
-        hidden, up, down, *routing = layer(torch.bfloat16, tokens)
+        hidden, up, down, *routing = layer(dtype if tokens == 1 else torch.bfloat16, tokens)
         yield "moe_experts", (hidden, adapted(up, 5), adapted(down, 24), *routing), {"activation": gate}
     yield "transpose_experts", (torch.randn(3, length, inner, device=device, dtype=torch.bfloat16),), {}
 
