@@ -139,3 +139,11 @@ def test_the_pre_activation_is_freed_before_the_larger_weight_gradient(device):
     with Watcher():
         layer.results()
     assert alive == [True, False]
+
+
+def test_a_tensor_that_outlived_a_transform_passes_its_gradient_on(device):
+    layer, escaped = random_layer(device, torch.bfloat16), []
+    hidden = layer.tensors["hidden"].detach().requires_grad_()
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(hidden)
+    (grad,) = torch.autograd.grad(layer(hidden=escaped[0]), hidden, layer.grad_out)
+    assert torch.equal(grad, layer.results(trainable=["hidden"])["hidden"])

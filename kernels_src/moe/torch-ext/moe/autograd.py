@@ -74,7 +74,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def replay(ctx: Any, *saved: Any) -> Tensor:
         hidden, scores, up, down, _, (offsets, _, slot_row) = _unpack(ctx, saved)
-        options = gate_options(ctx.options[0]) | {"up_bias": up.bias, "down_bias": down.bias}
+        options: dict[str, Any] = gate_options(ctx.options[0]) | {"up_bias": up.bias, "down_bias": down.bias}
         ids = _expert_of(slot_row, offsets)
         return reference.moe_experts(hidden, up.descriptor(), down.descriptor(), ids, scores, **options)
 

@@ -19,10 +19,11 @@ def is_misaligned(weight: Tensor) -> bool:
     """Whether `weights_of` in operands.h would copy it. A broadcast weight is left to it: a copy would be larger."""
     if type(weight) not in PLAIN_TENSORS:
         return False
+    offset: Any = weight.storage_offset()
     if weight.is_contiguous():  # Its widths are the padding's concern.
-        return weight.storage_offset() % native.WIDTH_STEP != 0
+        return bool(offset % native.WIDTH_STEP)
     experts, rows, columns = weight.stride()
-    if (rows == 1 or columns == 1) and not (experts | rows * columns | weight.storage_offset()) % native.WIDTH_STEP:
+    if (rows == 1 or columns == 1) and not (experts | rows * columns | offset) % native.WIDTH_STEP:
         return False
     return experts * rows * columns != 0
 

@@ -22,6 +22,7 @@ from ._runtime import is_transformed
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _FREE_SHARE = 0.25  # of a GPU's memory, which a kept copy must leave
 _MOST_COVERS = 2  # how many times over the known views may cover their storage
+_is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _busy = threading.Lock()  # never waited for, since a forked child may find it taken
 
 
@@ -79,7 +80,7 @@ def kept_copy(weight: Tensor, form: Hashable, make: Callable[[Tensor, Any], Tens
 
 def _is_watched(record: _Record, weight: Tensor) -> bool:
     """Starts a new epoch if the storage has lost its mark."""
-    if record.epoch > 0 and torch._C._is_cow_tensor(weight):
+    if record.epoch > 0 and _is_marked(weight):
         return True
     record.drop_copies()
     record.has_changed = record.epoch > 0
@@ -127,7 +128,7 @@ def _set_mark(tensor: Tensor) -> bool:
             torch._lazy_clone(tensor.detach())
         except RuntimeError:
             return False
-    return torch._C._is_cow_tensor(tensor)
+    return _is_marked(tensor)
 
 
 @functools.cache
@@ -135,7 +136,7 @@ def _marks_work(device: torch.device) -> bool:
     """The mark is private to torch, so it is tried first: a write must remove it, and leave the memory in place."""
     probe = torch.empty(1, device=device)
     address = probe.data_ptr()
-    return _set_mark(probe) and probe.data_ptr() == address and not torch._C._is_cow_tensor(probe)
+    return _set_mark(probe) and probe.data_ptr() == address and not _is_marked(probe)
 
 
 def _resize(reference: "weakref.ref[UntypedStorage]", record: _Record, size: int) -> Any:
