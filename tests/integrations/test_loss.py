@@ -361,6 +361,16 @@ def test_printed_and_saved_outputs_show_nothing_of_ours(place):
     assert type(copy.deepcopy(outputs).logits) is torch.Tensor
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="only a CUDA build of torch can refuse it")
+def test_a_read_that_goes_round_the_dispatcher_is_refused(place):
+    logits, other = switched(place.stock())(**place.batch()).logits, torch.zeros(1, device=place.device)
+    with pytest.raises(RuntimeError, match=r"pass logits\[\.\.\.\]"):
+        other.data = logits
+        other.sum()
+    other.data = logits[...]
+    assert torch.equal(other, logits)
+
+
 def test_read_by_a_compiled_function(place):
     entropy = torch.compile(lambda logits: logits[:, 1:].float().logsumexp(-1), backend="aot_eager", fullgraph=True)
 
@@ -575,7 +585,8 @@ def test_trainer(place, options, tmp_path):
 def test_accelerate(place, precision, frozen):
     if (precision, place.device) == ("fp16", "cpu"):
         pytest.skip("Accelerate has fp16 only on a GPU")
-    accelerator = accelerate.Accelerator(mixed_precision=precision, cpu=place.device == "cpu")
+    scaler = accelerate.GradScalerKwargs(init_scale=256)  # so that the first step does not overflow
+    accelerator = accelerate.Accelerator(mixed_precision=precision, cpu=place.device == "cpu", kwargs_handlers=[scaler])
     stock, results = stock_lm("capped", frozen=frozen), []
     for model in (switched(stock), stock):
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))

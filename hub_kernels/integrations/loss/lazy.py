@@ -7,13 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch._guards import CompileContext
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
 from ..calls import KERNEL_FLOATS
 from .product import Product, Step
 
 aten = torch.ops.aten
+_refuse_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # in CUDA builds of torch
+_NO_MEMORY = "expected a tensor with memory of its own, got logits that are computed on demand; pass logits[...]"
 
 
 class Memory:
@@ -39,6 +40,8 @@ class LazyLogits(Tensor):
     def __new__(cls, memory: Memory, shape: Any, dtype: torch.dtype, device: torch.device, **layout: Any) -> Self:
         lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
         lazy.memory, lazy.watchers = memory, []
+        if _refuse_access:  # or else code that goes round the dispatcher would follow a null pointer
+            _refuse_access(Tensor.untyped_storage(lazy)._cdata, _NO_MEMORY)
         return lazy
 
     @property
@@ -64,13 +67,8 @@ class LazyLogits(Tensor):
 
     def _reshape_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         values, others = self.plain.detach(), tree_map_only(LazyLogits, lambda lazy: lazy.plain, args)
-        self._become(op(values, *others, **kwargs))
+        self.data = op(values, *others, **kwargs)
         return self
-
-    def _become(self, values: Tensor) -> None:
-        self.memory = Memory(None, values=values)
-        with no_dispatch():
-            aten.set_.source_Tensor(self, values)
 
     @property
     def data(self) -> Tensor:
