@@ -34,6 +34,7 @@ ADAPTERS = (
     Adapter("ssm", ".ssm.adapter"),
     Adapter("gemm", ".loss.head"),
     Adapter("gemm", ".lora.linear"),
+    Adapter("gemm", ".linear"),
     Adapter("rowwise", ".loss.logits"),
     Adapter("rowwise", ".layers.norm"),
     Adapter("rowwise", ".layers.attention"),
