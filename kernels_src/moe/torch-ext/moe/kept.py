@@ -56,7 +56,7 @@ def kept_copy(weight: Tensor, form: Hashable, make: Callable[[Tensor, Any], Tens
     if not torch._C._has_storage(weight) or not 0 < weight.nbytes <= weight.untyped_storage().nbytes():
         return None
     record = vars(weight.untyped_storage()).setdefault("_hub_kernels_copies_1", _Record())
-    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+    if weight.is_cuda and (torch.cuda.is_current_stream_capturing() or (weight.requires_grad and _has_captured())):
         record.is_barred = True  # A replay may write to it, and the host would see nothing.
     if record.is_barred:
         record.drop_copies()
