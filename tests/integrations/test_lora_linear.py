@@ -29,7 +29,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture
 def fused(monkeypatch):
     hub_kernels.enable(adapted(), kernels="gemm")  # The probe calls the product too.
-    monkeypatch.setattr(linear, "_IS_BFLOAT16_QUICK", True)
+    monkeypatch.setattr(linear.linear, "IS_BFLOAT16_QUICK", True)
     spy = mock.Mock(wraps=linear.lora_linear)
     monkeypatch.setattr(linear, "lora_linear", spy)
     return spy
@@ -204,7 +204,7 @@ def test_what_changes_after_enable_runs_pefts_code(name, fused):
     ],
 )
 def test_other_kinds_run_pefts_code(dtype, options, word, fused, monkeypatch):
-    monkeypatch.setattr(linear, "_IS_BFLOAT16_QUICK", False)
+    monkeypatch.setattr(linear.linear, "IS_BFLOAT16_QUICK", False)
     stock, x = adapted("cpu", dtype, **options), inputs("cpu", dtype)
     ours = switched(stock)
     assert_close(step(ours, x), step(stock, x), 0)

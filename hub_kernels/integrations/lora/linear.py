@@ -7,15 +7,14 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ...plain import is_hooked
-from .. import probes
+from .. import linear, probes
 from ..calls import KERNEL_FLOATS, obstacle_for
 from ..forwards import stock_forward
-from ..plans import Forward, Plan, note_stock_call
+from ..plans import Forward, Plan, note_stock_call, plan_of
 from . import layers
 from .layers import TENSORS, weight_of
 from .product import kept_by_dropout, lora_linear
 
-_IS_BFLOAT16_QUICK = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 _verdicts: dict[tuple[type, Forward], bool] = {}
 
 
@@ -89,8 +88,8 @@ def _fused(layer: Any, x: Tensor) -> Tensor | str:
         return "its input and its weight have different dtypes"
     elif dtype is torch.float16 and a.dtype is not dtype:
         return "without autocast, float16 lacks the range of its adapter's dtype"
-    elif a.dtype is not dtype and dtype is torch.bfloat16 and x.is_cpu and not _IS_BFLOAT16_QUICK:
-        return "on this CPU, its adapter's products are slower in bfloat16"
+    elif x.is_cpu and dtype is torch.bfloat16 and not linear.IS_BFLOAT16_QUICK and (a.dtype != dtype or plan_of(base)):
+        return "on this CPU, torch's products in bfloat16 are slow"
 
     kept = None
     if chance:
