@@ -200,7 +200,7 @@ def test_what_changes_after_enable_runs_pefts_code(name, fused):
         (torch.float32, {"use_dora": True}, "DoRA"),
         (torch.float32, {"lora_bias": True}, "bias"),
         (torch.float16, {}, "range"),
-        (torch.bfloat16, {}, "slower"),
+        (torch.bfloat16, {}, "are slow"),
     ],
 )
 def test_other_kinds_run_pefts_code(dtype, options, word, fused, monkeypatch):
