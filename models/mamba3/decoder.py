@@ -87,6 +87,8 @@ class Mamba3Decoder:
         is_outdated = self._watch is None or self._watch.has_changed()
         if is_outdated and self.cache.is_initialized and not has_inner_hooks(self._core):
             self._watch = self._graph = None
+            if switch_new_layers := getattr(self._core, "_update_kernel_slots", None):  # as its next call would
+                switch_new_layers()
             with torch.inference_mode(False), torch.no_grad():
                 self._logits = self._capture() if self._tokens.is_cuda else self._step()
             self._watch = Watch(self._core)

@@ -148,6 +148,7 @@ def test_the_decoder_captures_no_hook(device, ordinary_calls):
 
 @torch.no_grad()
 def test_the_decoder_follows_an_adapters_switches(device, ordinary_calls):
+    hub_kernels.enable(small_model(device))  # After any `enable`, a model's first call records its new layers.
     peft = pytest.importorskip("peft", exc_type=ImportError)
     config = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
     model, ids = peft.get_peft_model(small_model(device), config).eval(), tokens(2, 1, device=device)
