@@ -134,3 +134,8 @@ torch.testing.assert_close(*(torch.autograd.grad(function(x), x) for function in
 print(*(record.name for record in hub_kernels.loaded()))
 """
     assert run_python("-c", script) == "rowwise ssm\n"
+
+
+def test_dynamo_cannot_mistake_one_packages_runtime_for_anothers():
+    first, second = (hub_kernels.get_kernel(name, device="cpu")._runtime for name in ("moe", "rowwise"))
+    assert first.check_tensor.__code__ != second.check_tensor.__code__

@@ -8,7 +8,9 @@ from .autograd import allow_missing_grads, differentiable, mark_written, needs_g
 from .checks import FLOATS, KERNEL_FLOATS, check_dtype, check_floats, check_tensor, checked_once, show
 from .fallback import NO_WORK, Obstacle, obstacle_to, runs_natively, set_fallback_handler
 from .library import DEVICE_TYPE, ExampleCall, native_op, without_gradients
-from .tracing import constant_while_tracing, is_exporting, is_transformed, read_values
+from .tracing import constant_while_tracing, is_exporting, is_transformed, read_values, set_apart
+
+set_apart(__name__)
 
 __all__ = [
     "DEVICE_TYPE",

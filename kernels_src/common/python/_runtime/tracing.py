@@ -1,6 +1,8 @@
 """Whether tensors are being traced or transformed. Torch has no public way to ask most of this."""
 
+import sys
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +26,22 @@ def constant_while_tracing(function: Function) -> Function:
 def is_exporting() -> bool:
     """Asked for real, since some releases of Dynamo answer yes under `torch.compile` too."""
     return torch.compiler.is_exporting()
+
+
+def set_apart(package: str) -> None:
+    """Makes the code of a package's functions unequal to that of their copies in other packages.
+
+    Dynamo caches code by equality, which ignores the file. A restarted trace fails if it gets another copy's code.
+    """
+
+    def stamped(code: CodeType) -> CodeType:
+        constants = [stamped(one) if isinstance(one, CodeType) else one for one in code.co_consts]
+        return code.replace(co_consts=(*constants, __name__))
+
+    for module in [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]:
+        for function in vars(module).values():
+            if isinstance(function, FunctionType) and function.__globals__ is vars(module):
+                function.__code__ = stamped(function.__code__)
 
 
 def is_transformed() -> bool:
