@@ -28,12 +28,19 @@ def noise(seed: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
     return (pairs >> cols % 2 * 16 & 0xFFFF).int()
 
 
+def _carried(size: Tensor, digits: int, share: Tensor) -> Tensor:
+    """Adds a share of the last of so many digits, and cuts off the rest. Torch 2.11 can't vmap a view of bits."""
+    step = torch.exp2(torch.frexp(size).exponent.clamp(min=-125).float() - digits)
+    whole = (size / step).floor()
+    return (whole + (size / step - whole + share >= 1)) * step
+
+
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Each fp32 value becomes one of its two neighbours in a 16-bit dtype, so that the mean is exact."""
     size = values.abs()
     if dtype == torch.bfloat16:
-        rounded = (size.view(torch.int32) + noise & -(2**16)).view(torch.float32)
+        rounded = _carried(size, 8, noise.float() / 2**16)
     else:
         lift = torch.where(size < 2**-14, 2**-14, 0.0).float()  # moves subnormals to a binade of the same spacing
-        rounded = ((size + lift).view(torch.int32) + (noise >> 3) & -(2**13)).view(torch.float32) - lift
+        rounded = _carried(size + lift, 11, (noise >> 3).float() / 2**13) - lift
     return torch.where(values.isnan(), values, rounded.copysign(values)).to(dtype)
