@@ -1,5 +1,6 @@
 """This build's native ops."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,9 @@ _FAILED_ALLOCATION = re.compile(r"failed to allocate (\d+) bytes on (cpu|cuda:\d
 _NO_MEMORY = re.compile(r"std::bad_alloc|can't allocate memory|CUDA error while .*: out of memory")
 # Batch-size finders look for these words, which are torch's own.
 _SHORTAGE = "CUDA out of memory." if DEVICE_TYPE == "cuda" else "DefaultCPUAllocator: can't allocate memory."
+
+# `register_fake` asks for its caller's module. Without this entry, `inspect` goes through all that are loaded.
+inspect.modulesbyfile[__file__] = __name__
 
 
 def native_op(fake: Function) -> Function:
