@@ -33,6 +33,7 @@ def in_process(monkeypatch):
     monkeypatch.setattr(costs, "_bytes_per_second", lambda _: 1e9)
     monkeypatch.setattr("gc.collect", lambda: 0)  # which takes most of a tiny job's time
     monkeypatch.setenv("HUB_KERNELS_STRICT", "1")
+    monkeypatch.setattr(measure, "loaded", list)  # Earlier tests used references; strict mode forbids them here.
 
 
 @pytest.fixture

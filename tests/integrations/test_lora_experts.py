@@ -1,6 +1,7 @@
 """PEFT's `target_parameters` on experts, against PEFT's own code on transformers' eager experts."""
 
 import copy
+import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from types import SimpleNamespace
@@ -286,8 +287,12 @@ def test_adapter_files_are_pefts_own(tmp_path):
     ours, stock = pair(adapted())
     for name, model in (("ours", ours), ("stock", stock)):
         model.save_pretrained(tmp_path / name)
-    for name in ("adapter_model.safetensors", "adapter_config.json"):
-        assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "stock" / name).read_bytes()
+    first, second = (tmp_path / name / "adapter_model.safetensors" for name in ("ours", "stock"))
+    assert first.read_bytes() == second.read_bytes()
+    settings = [json.loads(path.with_name("adapter_config.json").read_bytes()) for path in (first, second)]
+    for one in settings:  # PEFT writes its sets of names in any order.
+        one |= {name: sorted(one[name] or ()) for name in ("target_modules", "target_parameters")}
+    assert settings[0] == settings[1]
     before = step(ours)["output"]
     torch.optim.Adam([one for one in ours.parameters() if one.requires_grad], lr=0.01).step()
     ours.save_pretrained(tmp_path / "trained")
