@@ -24,13 +24,14 @@ _era = 0  # counts the calls of `disable()`, which can't reach a config that has
 class Name(str):
     """The name of an implementation. One that `enable` has set knows the one that it replaced."""
 
+    text: str  # for Dynamo, which in torch 2.11 finds a subclass of str unequal to every string
     origin: Literal["default", "asked", "enable"]
     replaced: str | None
     era: int
 
     def __new__(cls, text: str, origin: Literal["default", "asked", "enable"], replaced: str | None = None) -> Self:
         name = super().__new__(cls, text)
-        name.origin, name.replaced, name.era = origin, replaced, _era
+        name.text, name.origin, name.replaced, name.era = str(text), origin, replaced, _era
         return name
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -54,8 +55,7 @@ def is_quantised(experts: nn.Module) -> bool:
 
 def name_of(experts: Any) -> str | None:
     """The implementation that these experts use now. It can change at any time."""
-    name: str | None = experts.config._experts_implementation_internal
-    return name
+    return _text(experts.config._experts_implementation_internal)
 
 
 def is_named_otherwise(module: nn.Module) -> bool:
@@ -111,6 +111,15 @@ def install() -> None:
 
     ExpertsInterface.register(OURS, experts_forward)
     wrap(PreTrainedModel, "get_correct_experts_implementation", _with_origin)
+    wrap(ExpertsInterface, "get_interface", _by_text)
+
+
+def _text(name: str | None) -> str | None:
+    return name.text if isinstance(name, Name) else name
+
+
+def _by_text(original: Callable[..., Any], interface: object, experts_implementation: str | None, default: Any) -> Any:
+    return original(interface, _text(experts_implementation), default)
 
 
 def _switch_back(config: Any) -> None:
