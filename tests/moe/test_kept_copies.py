@@ -47,6 +47,7 @@ def kind():
 def layer(device, kind, kernel, monkeypatch):
     change_limit(kernel, monkeypatch, kernel.native, "WIDTH_STEP", 8)  # as on CUDA
     monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", None)  # whatever other tests have captured
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**40, 2**40))  # and whatever memory they hold
     options, convert = KINDS[kind]
     layer = random_layer(device, BF16, tokens=6, **options)
     layer.tensors |= {name: convert(layer.tensors[name]) for name in WEIGHTS}
@@ -166,6 +167,12 @@ CHANGES = {
     "a view's data": lambda weight: weight.data[:, 1::2].neg_(),
     "out": lambda weight: torch.neg(weight, out=weight.data),
     "foreach": lambda weight: torch._foreach_neg_([weight.data]),
+    "foreach copy": lambda weight: torch._foreach_copy_([weight.data], [-weight]),
+    "foreach average": lambda weight: torch._foreach_lerp_([weight.data], [-weight], 0.75),
+    "copy from the host": lambda weight: weight.data.copy_(-weight.cpu()),
+    "index": lambda weight: weight.data.index_put_((torch.arange(len(weight)),), -weight),
+    "random": lambda weight: weight.data.normal_(std=0.1),
+    "cat": lambda weight: torch.cat(weight.neg().split(2), out=weight.data),
     "new data": lambda weight: setattr(weight, "data", -weight),
     "set": lambda weight: weight.set_(-weight),
     "swap": lambda weight: torch.utils.swap_tensors(weight, torch.nn.Parameter(-weight)),
@@ -190,6 +197,36 @@ def test_every_change_is_seen(layer, change):
             CHANGES[change](weight)
             assert not torch.equal(layer(), before)
             assert_current(layer)
+
+
+@pytest.mark.slow
+def test_watched_ops_on_lists_give_the_same_results(device):
+    """The watch lasts for the process, and begins by itself only on CUDA."""
+    script = f"""
+import torch, hub_kernels
+from tests.harness import reference_package
+
+def results():
+    torch.manual_seed(0)
+    weights = [torch.randn(5, device={device!r}, requires_grad=True) for _ in range(3)]
+    for options in ({{"foreach": True}}, {{"fused": True}}):
+        torch.stack(weights).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        torch.optim.AdamW(weights, **options).step()
+    others = [weights[0].detach().to_sparse()], [weights[1] * 1], [weights[2].detach().clone()]
+    torch._foreach_mul_(others[0], 2)
+    torch._foreach_mul_(others[1], 3)
+    torch.compile(lambda given: torch._foreach_neg_(given), backend="aot_eager", fullgraph=True)(others[2])
+    grads = torch.autograd.grad(others[1][0].sum(), weights[1])
+    return torch.stack([*weights, *grads, *(one.to_dense() for (one,) in others)])
+
+before = results()
+for build in (hub_kernels.get_kernel("moe", device={device!r}), reference_package("moe")):
+    build.list_writes.watch_list_writes()
+print(torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adamw_", "BackendSelect"))
+print(torch.equal(results(), before))
+"""
+    assert run_python("-c", script).split()[-2:] == ["True", "True"]
 
 
 @every_kind
@@ -359,7 +396,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.up_proj, self.down_proj = (torch.nn.Parameter(layer.tensors[name]) for name in WEIGHTS)
 
-    def forward(self):
+    def forward(self, _):
         weights = {{name: getattr(self, name) for name in WEIGHTS}}
         with torch.autocast({device!r}, torch.bfloat16):
             with torch.no_grad():
@@ -370,7 +407,7 @@ backend = {"nccl" if device == "cuda" else "gloo"!r}
 torch.distributed.init_process_group(backend, "file://{tmp_path}/store", rank=0, world_size=1)
 model = fully_shard(Model(), mesh=torch.distributed.init_device_mesh({device!r}, (1,)))
 for _ in range(2):
-    model().sum().backward()
+    model(None).sum().backward()
 torch.distributed.destroy_process_group()
 """
     assert run_python("-c", script).split()[-8:] == ["True"] * 8

@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ._runtime import is_transformed
+from .list_writes import watch_list_writes
 
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _FREE_SHARE = 0.25  # of a GPU's memory, which a kept copy must leave
@@ -134,9 +135,17 @@ def _set_mark(tensor: Tensor) -> bool:
 @functools.cache
 def _marks_work(device: torch.device) -> bool:
     """The mark is private to torch, so it is tried first: a write must remove it, and leave the memory in place."""
-    probe = torch.empty(1, device=device)
+    if device.type == "cuda":
+        watch_list_writes()
+    probe = torch.zeros(1, device=device)
     address = probe.data_ptr()
-    return _set_mark(probe) and probe.data_ptr() == address and not _is_marked(probe)
+    for write in (Tensor.data_ptr, Tensor.neg_, lambda tensor: torch._foreach_neg_([tensor])):
+        if not _set_mark(probe):
+            return False
+        write(probe)
+        if _is_marked(probe):
+            return False
+    return probe.data_ptr() == address
 
 
 def _resize(reference: "weakref.ref[UntypedStorage]", record: _Record, size: int) -> Any:
