@@ -1,5 +1,6 @@
 """A run has one cache of its own, unless the caller names one: `moe` is built once, and no real cache is touched."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -31,3 +32,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """After a test of huge tensors, torch would keep their memory from the other test processes."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()

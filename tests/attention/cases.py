@@ -15,7 +15,7 @@ CASES = {
     "window beyond the keys": {"window": 2**40},
     "ungrouped": {"key_heads": 4, "scale": 0.3},
     "one key head": {"key_heads": 1, "window": 128},
-    "one query": {"queries": 1},
+    "one query": {"queries": 1, "heads": 32},  # A sink's gradient is a sum of three terms, which may cancel.
     "one query in a window": {"queries": 1, "window": 5},
     "one query, masked": {"queries": 1, "masked": True},
     "one token": {"queries": 1, "keys": 1},
@@ -37,12 +37,12 @@ CASES = {
 }
 
 
-def example(device, dtype, *, queries=301, keys=301, key_heads=2, size=64, value_size=None, **options):
+def example(device, dtype, *, queries=301, keys=301, heads=4, key_heads=2, size=64, value_size=None, **options):
     torch.manual_seed(0)
-    shapes = (3, 4, queries, size), (3, key_heads, keys, size), (3, key_heads, keys, value_size or size)
+    shapes = (3, heads, queries, size), (3, key_heads, keys, size), (3, key_heads, keys, value_size or size)
     operands = [torch.randn(shape).to(device, dtype) for shape in shapes]
     if options.pop("sinks", True):
-        operands.append(torch.randn(4).mul(2).to(device, dtype))
+        operands.append(torch.randn(heads).mul(2).to(device, dtype))
     if options.pop("masked", False):
         mask = torch.rand(3, keys) < 0.6  # The first row has holes, and the others are padded.
         mask[1], mask[2] = torch.arange(keys) >= keys // 2, torch.arange(keys) < keys // 3
