@@ -70,7 +70,7 @@ def _update_kernel_slots(model: Any) -> bool:
     slot = model._kernel_slot
     if slot is None or slot.stale:
         update(model)
-    if torch.compiler.is_compiling():  # the tracer loads the kernels, and nothing marks its end
+    if torch._guards.TracingContext.try_get():  # the tracer loads the kernels, and nothing marks its end
         expected_kernels.set(model._kernel_slot.kernels_of_model)
     return True
 
