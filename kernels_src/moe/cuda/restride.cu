@@ -1,44 +1,49 @@
 // A block moves one tile of each of several planes, through shared memory.
-#include "common/cuda/any_dtype.cuh"
 #include "kernels.cuh"
 #include "restride.h"
 
 namespace hk::moe {
 namespace {
 
-constexpr int kSide = kWarpSize, kWarps = 8, kPlanes = 4;
+constexpr int kSide = kWarpSize, kWarps = 8, kPlanes = 4, kRuns = kSide / kWarps;
 
-// The element's offset, or -1 outside the array.
-__device__ __forceinline__ int64_t offset_in(const Array& array, int plane, int line, int place) {
-  const bool inside = plane < array.sizes[0] && line < array.sizes[1] && place < array.sizes[2];
-  return inside ? plane * array.strides[0] + line * array.strides[1] + place * array.strides[2] : -1;
+// Calls function(p, r, element) for a thread's element of run r in plane p, where that lies within the array.
+// A warp's lanes lie along the last axis, or the middle one if it `turns`. Its runs are kWarps apart along the other.
+template <class T, class Function>
+__device__ __forceinline__ void for_each_element(const Array& array, bool turns, int3 corner, Function function) {
+  const int lane = own_lane(), warp = threadIdx.x / kWarpSize;
+  const int line = corner.y + (turns ? lane : warp), place = corner.z + (turns ? warp : lane);
+  const int planes = array.sizes[0] - corner.x, lines = array.sizes[1] - line, places = array.sizes[2] - place;
+  const int room = (turns ? lines : places) <= 0 ? 0 : turns ? places : lines;
+  const int64_t run_step = kWarps * (turns ? array.strides[2] : array.strides[1]);
+  T* first =
+      static_cast<T*>(array.data) + corner.x * array.strides[0] + line * array.strides[1] + place * array.strides[2];
+  repeat<kPlanes>([&](int p) {
+    repeat<kRuns>([&](int r) {
+      if (p < planes && r * kWarps < room) function(p, r, first[p * array.strides[0] + r * run_step]);
+    });
+  });
 }
 
+template <class From, class To>
 __global__ void __launch_bounds__(kWarps* kWarpSize) restride_tiles(const Restriding walk, int down, int across) {
-  constexpr int kCount = kPlanes * kSide / kWarps;
   __shared__ float tiles[kPlanes][kSide][kSide + 1];
-  const int place = blockIdx.x % across * kSide, line = blockIdx.x / across % down * kSide;
-  const int plane = blockIdx.x / across / down * kPlanes, lane = own_lane(), warp = threadIdx.x / kWarpSize;
-  const auto for_each = [&](bool turns, auto function) {
-    repeat<kCount>([&](int i) {
-      const int run = warp + i / kPlanes * kWarps;
-      function(i, i % kPlanes, turns ? lane : run, turns ? run : lane);
-    });
-  };
+  const int3 corner =
+      make_int3(blockIdx.x / across / down * kPlanes, blockIdx.x / across % down * kSide, blockIdx.x % across * kSide);
+  const int lane = own_lane(), warp = threadIdx.x / kWarpSize;
   follow_previous_kernel();
 
-  uint32_t held[kCount] = {};
-  for_each(walk.turns, [&](int i, int p, int l, int c) {
-    const int64_t offset = offset_in(walk.from, plane + p, line + l, place + c);
-    const char* source = static_cast<const char*>(walk.from.data) + offset * size_of(walk.from.dtype);
-    if (offset >= 0) held[i] = load_bits(source, walk.from.dtype);
+  From held[kPlanes][kRuns] = {};
+  for_each_element<From>(walk.from, walk.turns, corner, [&](int p, int r, From& source) { held[p][r] = source; });
+  repeat<kPlanes>([&](int p) {
+    repeat<kRuns>([&](int r) {
+      const int run = warp + r * kWarps;
+      (walk.turns ? tiles[p][lane][run] : tiles[p][run][lane]) = float(held[p][r]);
+    });
   });
-  for_each(walk.turns, [&](int i, int p, int l, int c) { tiles[p][l][c] = value_of(held[i], walk.from.dtype); });
   __syncthreads();
-  for_each(false, [&](int, int p, int l, int c) {
-    const int64_t offset = offset_in(walk.to, plane + p, line + l, place + c);
-    if (offset >= 0) store_value(walk.to.data, walk.to.dtype, offset, tiles[p][l][c]);
-  });
+  for_each_element<To>(walk.to, false, corner,
+                       [&](int p, int r, To& target) { target = To(tiles[p][warp + r * kWarps][lane]); });
 }
 
 }  // namespace
@@ -47,7 +52,10 @@ void restride(Context& context, const Array& from, const Array& to) {
   const Launcher launch(context);
   const Restriding walk(from, to);
   const int down = ceil_div(walk.to.sizes[1], kSide), across = ceil_div(walk.to.sizes[2], kSide);
-  launch(restride_tiles, {ceil_div(walk.to.sizes[0], kPlanes) * down * across, kWarps * kWarpSize}, walk, down, across);
+  const Grid grid{ceil_div(walk.to.sizes[0], kPlanes) * down * across, kWarps * kWarpSize};
+  with_type(from.dtype, [&]<class From>(From) {
+    with_type(to.dtype, [&]<class To>(To) { launch(restride_tiles<From, To>, grid, walk, down, across); });
+  });
 }
 
 }  // namespace hk::moe
