@@ -9,10 +9,13 @@
 namespace hk::rowwise {
 namespace {
 
-constexpr int kPacks = 2, kSharingThreads = 512;
+constexpr int kSharingThreads = 512;
+
+// How many packs of each operand a thread holds. With a gate's arithmetic, two would spill.
+__host__ __device__ constexpr int packs_for(Form form) { return form == Form::kPlain ? 2 : 1; }
 
 // Adds up the sums of a block's teams, through shared memory.
-template <class Pack>
+template <class Pack, int kPacks>
 __device__ __forceinline__ void write_part(const Widened<Pack> (&sums)[kPacks], const Team& team, int teams, int width,
                                            float* part) {
   extern __shared__ float shared[];  // [teams, width]
@@ -33,6 +36,7 @@ template <class Pack, Form kForm, class T = typename Pack::Element>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     backward_kernel(RmsNorm norm, Teams teams, int width, Strided grad_out, Strided other, RmsNormGrads grads,
                     float* parts) {
+  constexpr int kPacks = packs_for(kForm);
   Team team(teams);
   const unsigned groups = norm.groups, part = blockIdx.x / groups;
   const int first = blockIdx.x % groups * width;
@@ -41,9 +45,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (parts) parts += part * norm.rows.width + first;
   follow_previous_kernel();
 
-  for (int64_t base = int64_t(part) * teams.count; base < norm.rows.count; base += gridDim.x / groups * teams.count) {
+  const unsigned step = gridDim.x / groups * teams.count;
+  for (int64_t base = int64_t(part) * teams.count; base < norm.rows.count; base += step) {
     const int64_t row = base + team.index, start = row * norm.rows.width + first;
     Walk<Pack, kPacks> walk(team, row < norm.rows.count ? width : 0);
+    if (kPacks == 1 && !is_wide && row + step < norm.rows.count) {  // With few loads under way, L2 works ahead.
+      walk.prefetch(row_of<T>(norm.x, row + step) + first);
+      walk.prefetch(row_of<T>(grad_out, row + step) + first);
+      if (other.data) walk.prefetch(row_of<T>(other, row + step) + first);
+    }
     Pack held[kPacks] = {}, given[kPacks] = {}, others[kPacks] = {};
     const auto load = [&] {
       walk.load(held, row_of<T>(norm.x, row) + first);
@@ -105,7 +115,8 @@ void differentiate(const Launcher& launch, const RmsNorm& norm, Strided grad_out
   const auto kernel = form == Form::kPlain         ? backward_kernel<Pack, Form::kPlain>
                       : form == Form::kGatedBefore ? backward_kernel<Pack, Form::kGatedBefore>
                                                    : backward_kernel<Pack, Form::kGatedAfter>;
-  const int width = norm.rows.width / norm.groups, threads = team_size(width / Pack::kSize, kPacks);
+  const int width = norm.rows.width / norm.groups, packs = packs_for(form);
+  const int threads = team_size(width / Pack::kSize, packs);
   if (!grads.weight) {
     const Teams teams(threads);
     const int64_t blocks = std::min(ceil_div(norm.rows.count, teams.count), kMaxWidth / norm.groups / teams.count + 1);
@@ -116,7 +127,7 @@ void differentiate(const Launcher& launch, const RmsNorm& norm, Strided grad_out
   const int64_t resident = launch.multiprocessors * (kMaxThreads / teams.block_threads());
   const int count = std::clamp<int64_t>(resident / norm.groups, 1, ceil_div(norm.rows.count, teams.count));
   const Parts parts{launch.context.scratch<float>(count * norm.rows.width), count};
-  const bool is_wide = width > threads * kPacks * Pack::kSize;
+  const bool is_wide = width > threads * packs * Pack::kSize;
   if (is_wide) launch.clear(parts.data, count * norm.rows.width);
   const int shared_bytes = is_wide ? 0 : teams.count * width * sizeof(float);
   launch(kernel, {count * norm.groups, teams.block_threads(), shared_bytes}, norm, teams, width, grad_out, other, grads,

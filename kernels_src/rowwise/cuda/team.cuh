@@ -138,6 +138,10 @@ class Walk {
     for_each_pack([&](int k, int column) { batch[k] = Pack::once(at(row, column)); });
   }
 
+  __device__ __forceinline__ void prefetch(const typename Pack::Element* row) const {
+    for_each_pack([&](int, int column) { hk::prefetch(row + column); });
+  }
+
   // Each moves by one batch, or returns false at the row's end.
   __device__ __forceinline__ bool forward() {
     if (width_ - column_ <= batch_width()) return false;
