@@ -12,6 +12,7 @@ import transformers
 import hub_kernels
 from hub_kernels.bench.model import Job, Options, Source, costs, measure, measure_models, work
 from hub_kernels.bench.model.jobs import JOB_NAMES, USUAL_JOBS
+from hub_kernels.bench.model.lora import with_lora
 from hub_kernels.bench.worker import Worker, _call
 from hub_kernels.errors import KernelError
 from hub_kernels.integrations.moe import forward
@@ -93,6 +94,14 @@ def test_the_limit_counts_only_the_weights_that_a_step_reads(in_process):
     sizes = {name: weight.nbytes for name, weight in measure._models["tiny"].named_parameters()}
     read = sum(size / (2 if ".experts." in name else 1) for name, size in sizes.items() if "embed" not in name)
     assert job.rate_limit == pytest.approx(1e9 / read)  # a token uses 8 of 16 experts
+
+
+def test_an_adapter_lowers_the_limit_only_by_the_factors_that_a_step_reads(in_process):
+    plain, adapted = measured("generate+2", "generate-lora+2", check=False)
+    with with_lora(measure._models["tiny"], experts=True) as model:
+        sizes = {name: weight.nbytes for name, weight in model.named_parameters() if ".lora_" in name}
+    added = sum(size / (2 if ".experts." in name else 1) for name, size in sizes.items())
+    assert 1e9 / adapted.rate_limit == pytest.approx(1e9 / plain.rate_limit + added)
 
 
 @pytest.mark.parametrize(

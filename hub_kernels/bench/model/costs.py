@@ -70,14 +70,15 @@ def steps_allowed(model: Any, generate: Call) -> float:
     idle: dict[nn.Module, float] = {}
 
     def note_idle_experts(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        weights = list(module.parameters())  # An idle expert's biases and low-rank factors are idle too.
+        count = next((len(weight) for weight in weights if weight.dim() == 3), 0)
         for ids in (*args, *kwargs.values()):
-            if isinstance(ids, Tensor) and ids.dtype == torch.int64:
-                weights = list(module.parameters(recurse=False))
-                idle[module] = sum(weight.nbytes * (1 - len(ids.unique()) / len(weight)) for weight in weights)
+            if count and isinstance(ids, Tensor) and ids.dtype == torch.int64:
+                idle[module] = sum(weight.nbytes for weight in weights) * (1 - len(ids.unique()) / count)
 
     with ExitStack() as hooks:
         for path, module in model.named_modules():
-            if re.search(r"\.experts(\.base_layer)*$", path):
+            if path.endswith(".experts"):
                 hooks.enter_context(module.register_forward_pre_hook(note_idle_experts, with_kwargs=True))
         generate()
     table = model.get_input_embeddings().weight
