@@ -45,10 +45,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (parts) parts += part * norm.rows.width + first;
   follow_previous_kernel();
 
-  const unsigned step = gridDim.x / groups * teams.count;
-  for (int64_t base = int64_t(part) * teams.count; base < norm.rows.count; base += step) {
+  for (int64_t base = int64_t(part) * teams.count; base < norm.rows.count; base += gridDim.x / groups * teams.count) {
     const int64_t row = base + team.index, start = row * norm.rows.width + first;
     Walk<Pack, kPacks> walk(team, row < norm.rows.count ? width : 0);
+    const unsigned step = gridDim.x / groups * teams.count;
     if (kPacks == 1 && !is_wide && row + step < norm.rows.count) {  // With few loads under way, L2 works ahead.
       walk.prefetch(row_of<T>(norm.x, row + step) + first);
       walk.prefetch(row_of<T>(grad_out, row + step) + first);
