@@ -13,6 +13,7 @@ from ..harness import native_device
 from ..moe.conftest import one_thread  # noqa: F401 (a fixture that every test uses)
 from ..mra.conftest import REFERENCES
 from ..rowwise.conftest import REFERENCES as ROWWISE_REFERENCES
+from .loss_places import place  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(autouse=True)
