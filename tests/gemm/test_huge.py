@@ -17,8 +17,7 @@ def weight(device):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
     generator = torch.Generator(device).manual_seed(0)
-    yield torch.empty(LABELS, WIDTH, device=device, dtype=torch.bfloat16).normal_(0, WIDTH**-0.5, generator=generator)
-    torch.cuda.empty_cache()
+    return torch.empty(LABELS, WIDTH, device=device, dtype=torch.bfloat16).normal_(0, WIDTH**-0.5, generator=generator)
 
 
 def peak_mib_of(function):

@@ -19,10 +19,9 @@ def normal(device):
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of free GPU memory")
     generator = torch.Generator(device).manual_seed(0)
-    yield lambda *shape, std=1.0: torch.empty(shape, device=device, dtype=torch.bfloat16).normal_(
+    return lambda *shape, std=1.0: torch.empty(shape, device=device, dtype=torch.bfloat16).normal_(
         0, std, generator=generator
     )
-    torch.cuda.empty_cache()
 
 
 def huge_layer(normal, ids, experts, hidden, inner):

@@ -90,7 +90,6 @@ def test_results_of_over_2_to_the_31_elements(device):
         pytest.skip("needs 60 GiB of free GPU memory")
     case = random_case(device, torch.bfloat16, heads=4, length=512, dim=128, padding="right", num_blocks=32)
     assert_copies_match(case, 2**31 // case.q.numel() + 2, axis=0)
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.slow

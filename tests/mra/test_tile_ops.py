@@ -183,7 +183,6 @@ def test_over_2_to_the_31_elements(device, kernel):
         return {"sums": sums[-1], "out": out[-1]}
 
     assert_same_bits(last_head(2050), last_head(1))
-    torch.cuda.empty_cache()
 
 
 def test_compile(device, kernel):
