@@ -142,20 +142,23 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
       const Floats x = widen<T>(load_vector(act + int64_t(slot[i]) * depth + col[i]));
       const float score = score_of<T>(scores, slot[i]);
 #pragma unroll
-      for (int r = 0; r < kDownRows; ++r) {
-        const float bias = col[i] == 0 ? bias_of<T>(weights, expert[i], first_row + r) : 0;
-        sums[r] = fmaf(score, dot(widen<T>(values[i][r]), x) + bias, sums[r]);
-      }
+      for (int r = 0; r < kDownRows; ++r) sums[r] = fmaf(score, dot(widen<T>(values[i][r]), x), sums[r]);
     }
   }
 
-  const int ranks = weights.low_rank.b.sizes[1];
+  // The bias counts as one more rank. In the loop above, its registers would halve the blocks that an SM holds.
+  const int ranks = weights.low_rank.b.sizes[1], terms = ranks + (weights.bias != nullptr);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < int(choices.top_k) * ranks; i += kDownWarps * kWarpSize) {
+  for (int i = threadIdx.x; i < int(choices.top_k) * terms; i += kDownWarps * kWarpSize) {
     const int slot = first_slot + i % int(choices.top_k), rank = i / int(choices.top_k);
-    if (const int expert = expert_of(choices.ids[slot], weights.experts); expert >= 0) {
-      const float scored = score_of<T>(scores, slot) * low[slot * ranks + rank];
-      expand(sums, weights.low_rank.b, expert, rank, scored, [&](int r) { return first_row + r; });
+    const int expert = expert_of(choices.ids[slot], weights.experts);
+    if (expert < 0) continue;
+    const float score = score_of<T>(scores, slot);
+    if (rank < ranks) {
+      const auto row = [&](int r) { return first_row + r; };
+      expand(sums, weights.low_rank.b, expert, rank, score * low[slot * ranks + rank], row);
+    } else {
+      repeat<kDownRows>([&](int r) { sums[r] = fmaf(score, bias_of<T>(weights, expert, first_row + r), sums[r]); });
     }
   }
 

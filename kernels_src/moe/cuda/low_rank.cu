@@ -245,7 +245,7 @@ void shrink(Context& context, const Matrix& input, bool gathers, const Weights& 
     const Wide<T> wide(input, gathers, routing);
     if (low.cols > kRankTile)
       return launch_problem(launch, Shrink<T, kMostTiles, 2, 1, 3>{wide, a, scale, routing, low});
-    launch_problem(launch, Shrink<T, 1, 1, 2, 3>{wide, a, scale, routing, low});
+    launch_problem(launch, Shrink<T, 1, 2, 1, 2>{wide, a, scale, routing, low});
   });
 }
 
@@ -261,7 +261,7 @@ void dense_factor_grad(Context& context, const Matrix& low, const Scores& scores
     const Wide<T> rows(wide, gathers, routing);
     if (low.cols > kRankTile)
       return launch_problem(launch, FactorGrad<T, kMostTiles, 4, 2, 3>{rows, scored, routing.offsets, out});
-    launch_problem(launch, FactorGrad<T, 1, 4, 2, 3>{rows, scored, routing.offsets, out});
+    launch_problem(launch, FactorGrad<T, 1, 2, 4, 3>{rows, scored, routing.offsets, out});
   });
 }
 
