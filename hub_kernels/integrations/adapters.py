@@ -41,5 +41,6 @@ ADAPTERS = (
     Adapter("rowwise", ".layers.mlp"),
     Adapter("rowwise", ".layers.router"),
     Adapter("rowwise", ".layers.residual"),
+    Adapter("attention", ".generation.adapter"),
     Adapter("rowwise", ".layer_norm", on_request=True),
 )

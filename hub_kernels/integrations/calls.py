@@ -22,7 +22,7 @@ UNSKIPPABLE = "its activation has hooks, or has changed"
 REFUSALS = (TypeError, ValueError)  # what an op raises for arguments that stock code may well take
 
 # By kernel: an op of the oldest version that these adapters can use. A project may be locked to an older one.
-_NEEDED = {"rowwise": "rms_norm", "gemm": "linear_cross_entropy"}
+_NEEDED = {"rowwise": "rms_norm", "gemm": "linear_cross_entropy", "attention": "decode_attention"}
 _failures: dict[tuple[str, torch.device], str] = {}
 
 

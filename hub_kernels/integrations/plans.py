@@ -34,6 +34,7 @@ class Plan:
         obstacle: in place of `run`, for a layer that keeps its `forward`, and reaches the kernel through a function
             that asks `has_plan`. `report` calls it with the layer, and gets why the layer doesn't do so now, or "".
             Such a plan has a row of its own there, beside that of the layer's `forward`.
+        method: what that row names after the layer's class, if the plan serves another method than `forward`.
     """
 
     kernel: str
@@ -46,6 +47,7 @@ class Plan:
     for_training: bool = False
     needs_build: bool = True
     obstacle: Callable[[Any], str] | None = None
+    method: str = ""
 
     def runs(self, module: nn.Module) -> bool:
         return self.run is not None if self.obstacle is None else not self.obstacle(module)
@@ -55,7 +57,11 @@ class Slot:
     """One module's part of the switch. It follows the module through `copy.deepcopy`, and is never saved."""
 
     def __init__(self, module: nn.Module | None, chosen: frozenset[Adapter], named: bool | None = None) -> None:
-        self.module: Callable[[], nn.Module | None] = (lambda: None) if module is None else weakref.ref(module)
+        kept: dict[Any, Any] = {}
+        self.kept = kept  # what its plans keep between calls, until it gets others or the module is gone
+        self.module: Callable[[], nn.Module | None] = lambda: None
+        if module is not None:
+            self.module = weakref.ref(module, lambda _: kept.clear())
         self.chosen = chosen
         self.named = named  # whether the experts implementation that was asked for, if any, is ours
         self.parent: Slot | None = None

@@ -47,9 +47,10 @@ def _count(model: nn.Module, adapters: list[Adapter]) -> Counter[tuple[str, str 
     covered: set[nn.Module] = set()
     for module in model.modules():
         slot = slot_of(module)
-        indirect = [(plan.kernel, plan.obstacle(module)) for plan in slot.plans if plan.obstacle] if slot else []
-        for name, why in indirect:
-            counts[type(module).__name__, None if why else name, why or _some_calls(module, name)] += 1
+        indirect = [(plan, plan.obstacle(module)) for plan in slot.plans if plan.obstacle] if slot else []
+        for plan, why in indirect:
+            name = ".".join(filter(None, (type(module).__name__, plan.method)))
+            counts[name, None if why else plan.kernel, why or _some_calls(module, plan.kernel)] += 1
         kernel, reason = _status(module, adapters)
         if kernel is not None and slot and slot.plan:
             covered.update(child for name, child in module.named_children() if name in slot.plan.covers)

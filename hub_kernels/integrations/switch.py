@@ -175,6 +175,7 @@ def _plan_tree(module: nn.Module, seen: set[nn.Module]) -> None:
 def _follow(module: nn.Module, slot: Slot, plans: tuple[Plan, ...]) -> None:
     sites = [(wrap_forward(plan.owner or type(module)), plan) for plan in plans if plan.run]
     slot.plans, slot.stock_calls = plans, {}
+    slot.kept.clear()
     if not sites:
         slot.site, slot.plan = "", None
         return

@@ -3,7 +3,7 @@
 Each module here is named after a kernel, and `make ops` writes it from the definitions of the names below.
 """
 
-from .attention import sink_attention
+from .attention import decode_attention, sink_attention
 from .gemm import gemm, linear_bce, linear_bce_step, linear_cross_entropy
 from .moe import ClampedGate, Weight, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
@@ -28,6 +28,7 @@ __all__ = [
     "add_rms_norm",
     "causal_conv1d",
     "cross_entropy",
+    "decode_attention",
     "diagonal_scan",
     "gated_activation",
     "gemm",

@@ -6,6 +6,39 @@ from ._dispatch import forwarded
 
 
 @forwarded("attention")
+def decode_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    position: Tensor,
+    *,
+    sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Stores a new token's key and value in a cache, and attends to the cache. It has no gradient.
+
+    The cache is a ring: position `p` lies in slot `p % capacity`, so a capacity of 128 is a window of 128. Slots that no
+    position has reached are not read, and cost no time. A query that sees no key gives zeros.
+
+    Args:
+        q: [batch, heads, head size].
+        k, v: [batch, key heads, head size], or both None if the cache has them already.
+        keys, values: the cache, [batch, key heads, capacity, head size], which is updated in place. The key heads divide
+            the heads.
+        position: an int64 scalar on the same device, the number of tokens before the new one, padding included.
+        sinks: [heads], one more score in each softmax, whose value is zero. They are not scaled.
+        key_mask: bool [batch, capacity]. A slot that is False, such as padding, is not read.
+        scale: of the scores. By default `head size ** -0.5`.
+
+    Returns:
+        [batch, heads, head size], in the dtype of `q` whatever autocast says.
+    """
+
+
+@forwarded("attention")
 def sink_attention(
     q: Tensor,
     k: Tensor,

@@ -146,6 +146,11 @@ class Mamba3Cache(Cache):
         return self.compileable
 
     @property
+    def suits_replay(self) -> bool:
+        """Whether `generate` may capture a step of its own."""
+        return self.replay is None and self.last_turn is None and all(layer.is_writable() for layer in self.layers)
+
+    @property
     def is_croppable(self) -> bool:
         return False
 

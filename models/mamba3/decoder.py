@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hub_kernels.integrations.calls import native_for
+from hub_kernels.integrations.generation.graph import Graph, obstacle_to_graphs
+from hub_kernels.integrations.generation.step import capturable, capture
+from hub_kernels.integrations.generation.watch import Watch
+from hub_kernels.plain import is_hooked
+
 from .._checks import check_sizes
 from .cache import CACHE_NAME, Mamba3Cache, Mamba3CacheLayer
 from .model import Mamba3ForCausalLM
-from .run import Run, current_run
-from .watch import Watch, has_inner_hooks
 
 # All runs of this many layers share one compiled function, so the time to compile doesn't grow with the depth.
 _LAYERS_A_CALL = 4
@@ -25,6 +29,11 @@ def _run_layers(layers: list[nn.Module], caches: list[Mamba3CacheLayer], hidden:
     for layer, cache in zip(layers, caches, strict=True):
         hidden = layer(hidden, cache=cache)
     return hidden
+
+
+def _has_inner_hooks(model: nn.Module) -> bool:
+    """The model's own hooks run around a replayed step too."""
+    return any(is_hooked(module, backward=False) for module in model.modules() if module is not model)
 
 
 class Mamba3Decoder:
@@ -45,7 +54,7 @@ class Mamba3Decoder:
         self._core = core = _language_model_in(model)
         devices = {weight.device for weight in core.parameters()}
         is_spread = len(devices) > 1 or core.device.type == "meta"
-        if is_spread and not has_inner_hooks(core):  # A device map's hooks carry the tensors to where they are needed.
+        if is_spread and not _has_inner_hooks(core):  # A device map's hooks carry the tensors to where they are needed.
             raise ValueError(f"expected a model on one device, got {sorted(map(str, devices))}; use its own generate")
         self._run_layers: Callable[..., Tensor] = _run_layers
         if compile is not False:
@@ -53,9 +62,8 @@ class Mamba3Decoder:
             self._run_layers = torch.compile(_run_layers, fullgraph=True, options=options)
 
         self.cache = Mamba3Cache(core.config)
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Graph[Tensor] | None = None
         self._watch: Watch | None = None  # of the model as it was captured
-        self._checked_in: weakref.ref[Run] | None = None
         self._has_warned = False
         if not is_spread:
             self.cache.allocate(batch_size, [core.device] * len(self.cache.layers))
@@ -63,7 +71,7 @@ class Mamba3Decoder:
             self._tokens = torch.zeros(batch_size, 1, dtype=torch.int64, device=None if is_spread else core.device)
         self._states = [layer.state for layer in self.cache.layers]
         self.reset()
-        # In a cycle, the graph would wait for the garbage collector, which may run during another capture.
+        # In a cycle, the graph's memory would wait for the garbage collector.
         replay = weakref.WeakMethod(self._replay)
         self.cache.replay = lambda *arguments: None if (method := replay()) is None else method(*arguments)
 
@@ -85,26 +93,13 @@ class Mamba3Decoder:
         for layer, state in zip(self.cache.layers, self._states, strict=True):
             layer.state = state
         is_outdated = self._watch is None or self._watch.has_changed()
-        if is_outdated and self.cache.is_initialized and not has_inner_hooks(self._core):
+        if is_outdated and self.cache.is_initialized and not _has_inner_hooks(self._core):
             self._watch = self._graph = None
             if switch_new_layers := getattr(self._core, "_update_kernel_slots", None):  # as its next call would
                 switch_new_layers()
-            with torch.inference_mode(False), torch.no_grad():
-                self._logits = self._capture() if self._tokens.is_cuda else self._step()
+            self._graph = self._capture()
             self._watch = Watch(self._core)
         self.cache.reset()
-
-    def _is_as_captured(self) -> bool:
-        """`generate` waits for each token, so there only hooks are looked for after the first."""
-        if self._watch is None or self._watch.is_hooked():
-            return False
-        run = current_run.get()
-        if run is not None and self._checked_in is not None and self._checked_in() is run:
-            return True
-        if self._watch.has_changed():
-            return False
-        self._checked_in = None if run is None else weakref.ref(run)
-        return True
 
     def _step(self) -> Tensor:
         backbone, caches = self._core.backbone, self.cache.layers
@@ -118,24 +113,21 @@ class Mamba3Decoder:
             self.cache.advance(1, hidden.device)
             return self._core.lm_head(backbone.norm_f(hidden))
 
-    def _capture(self) -> Tensor:
-        with torch.cuda.device(self._tokens.device):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._step()  # loads, compiles and tunes whatever the step needs
-            torch.cuda.current_stream().wait_stream(stream)
-            self._graph = torch.cuda.CUDAGraph()
-            # On another stream, cuBLAS takes its workspace from the graph's own memory.
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                logits = self._step()
-        return logits
+    def _capture(self) -> Graph[Tensor] | None:
+        device = self._tokens.device
+        if obstacle_to_graphs(device):
+            with capturable():
+                self._step()  # loads and compiles whatever the step needs
+            return None
+        sample = torch.empty(0, dtype=self._core.dtype, device=device)
+        has_few_rows = self._run_layers is _run_layers and sample.element_size() == 2
+        return capture(self._step, native_for(self._core, sample, "gemm") if has_few_rows else None, device)
 
     def _replay(self, model: nn.Module, input_ids: Tensor) -> Tensor | None:
         """None for a call that isn't the captured one, or when the model or the cache's tensors have changed."""
         if model is not self._core or input_ids.shape != self._tokens.shape or torch.is_grad_enabled():
             return None
-        if not self._is_as_captured():
+        if self._watch is None or self._watch.has_changed():
             if not self._has_warned:
                 _log.warning(
                     "Mamba3Decoder runs the model's ordinary forward pass, since the model has hooks or offloaded "
@@ -147,9 +139,11 @@ class Mamba3Decoder:
             return None
         self._tokens.copy_(input_ids)
         if self._graph is None:
-            return self._step()
-        self._graph.replay()
-        return self._logits.clone()
+            with capturable():
+                return self._step()
+        self._graph.launch()
+        self._graph.join()
+        return self._graph.result.clone()
 
 
 def _language_model_in(model: nn.Module) -> Mamba3ForCausalLM:

@@ -8,7 +8,7 @@ import hub_kernels
 from ..harness import fallbacks, native_device, one_thread, parametrize_devices  # noqa: F401 (two are fixtures)
 
 DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
-REFERENCES = ["reference.attend"]
+REFERENCES = ["reference.attend", "reference.decode"]
 
 
 def pytest_generate_tests(metafunc):

@@ -35,7 +35,7 @@ def recognise(module: Any) -> Plan | None:
         return _stock("it is not causal")
     if not _passes_masks_on(names, getattr(module, "config", None)):
         return _stock("it picks its keys by rules of its own")
-    if not _is_sink_attention(stock_attention(names), module.sinks is not None):
+    if not is_sink_attention(stock_attention(names), module.sinks is not None):
         return _stock("its eager attention computes something else")
     wrap_attention(names)
     masks.hook_masks()
@@ -71,7 +71,7 @@ class _Layer:
 
 
 @cache
-def _is_sink_attention(eager: Callable[..., Any], has_sinks: bool) -> bool:
+def is_sink_attention(eager: Callable[..., Any], has_sinks: bool) -> bool:
     """The last head's scores are large, to show a cap. Any keyword that the function names gets a useless value."""
     parameters = inspect.signature(eager, follow_wrapped=False).parameters.values()
     if tuple(one.name for one in parameters if one.kind is not one.VAR_KEYWORD) != _PARAMETERS:

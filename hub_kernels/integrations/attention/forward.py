@@ -35,7 +35,11 @@ _wrappers: WeakSet[Forward] = WeakSet()
 
 def stock_attention(names: dict[str, Any]) -> Forward:
     """`names` are the globals of a layer's `forward`."""
-    function: Forward = names[EAGER].__wrapped__ if names[EAGER] in _wrappers else names[EAGER]
+    return unwrapped(names[EAGER])
+
+
+def unwrapped(eager: Any) -> Forward:
+    function: Forward = eager.__wrapped__ if eager in _wrappers else eager
     return function
 
 

@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "common/torch/glue.h"
+#include "decode_ops.h"
 #include "sinks.h"
 
 namespace hk::attention::ops {
@@ -47,10 +48,14 @@ Tensor sinks_grad(const Tensor& grad_out, const Tensor& out, const Tensor& lse, 
 
 HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def("add_sinks(Tensor out, Tensor lse, Tensor? sinks) -> (Tensor, Tensor)");
+  library.def(
+      "decode(Tensor q, Tensor? k, Tensor? v, Tensor(a!) keys, Tensor(b!) values, Tensor position, Tensor? sinks,"
+      " Tensor? key_mask, float scale) -> Tensor");
   library.def("sinks_grad(Tensor grad_out, Tensor out, Tensor lse, Tensor sinks) -> Tensor");
 }
 
 HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("add_sinks", TORCH_BOX(&hk::attention::ops::add_sinks));
+  library.impl("decode", TORCH_BOX(&hk::attention::ops::decode));
   library.impl("sinks_grad", TORCH_BOX(&hk::attention::ops::sinks_grad));
 }

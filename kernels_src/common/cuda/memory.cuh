@@ -51,11 +51,17 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// One thread asks for all of these, a multiple of 16. Before Hopper that takes too many instructions, so it does nothing.
+__device__ __forceinline__ void prefetch_bytes(const void* first, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
 // Lines have 128 bytes. All threads call this.
 __device__ __forceinline__ void prefetch_lines(const void* first, int lines) {
 #if __CUDA_ARCH__ >= 900
-  if (threadIdx.x == 0 && lines > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(128 * lines));
+  if (threadIdx.x == 0) prefetch_bytes(first, 128 * lines);
 #else
   for (int line = threadIdx.x; line < lines; line += blockDim.x) prefetch(static_cast<const char*>(first) + 128 * line);
 #endif

@@ -1,6 +1,7 @@
 // The ops on tensors: each checks its operands, allocates its results and calls the kernel.
 #include <tuple>
 
+#include "few_rows_ops.h"
 #include "head_ops.h"
 #include "operands.h"
 
@@ -95,6 +96,9 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   hk::gemm::ops::define_head(library);
   library.def("product(Tensor a, Tensor b, float alpha, bool sigmoid, bool to_float) -> Tensor");
   library.def("product_into(Tensor a, Tensor b, Tensor(a!) out, float alpha, float beta, bool sigmoid) -> ()");
+  library.def(
+      "linears(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, Tensor? bias2)"
+      " -> (Tensor, Tensor?, Tensor?)");
   library.def("bce_forward(Tensor x, Tensor weight, Tensor positives, Tensor? bias, " LABELS ") -> Tensor");
   library.def("bce_backward(Tensor x, Tensor weight, Tensor positives, Tensor? bias, " LABELS
               ", Tensor factor, Tensor? row_scale, bool want_x, bool want_weight, bool want_bias)"
@@ -108,6 +112,7 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   ops::bind_head(library);
   library.impl("product", TORCH_BOX(&ops::product));
   library.impl("product_into", TORCH_BOX(&ops::product_into));
+  library.impl("linears", TORCH_BOX(&ops::linears));
   library.impl("bce_forward", TORCH_BOX(&ops::bce_forward));
   library.impl("bce_backward", TORCH_BOX(&ops::bce_backward));
   library.impl("bce_step", TORCH_BOX(&ops::bce_step));

@@ -1,31 +1,16 @@
 // The layer for a few tokens: two matrix-vector kernels that stream the chosen weights, with no sort and no combine.
 // Neighbouring blocks work on the same weight rows for different tokens, so an expert chosen twice is found in L2.
-#include "common/cuda/any_dtype.cuh"
-#include "common/cuda/memory.cuh"
-#include "gate.cuh"
-#include "kernels.cuh"
+#include "decode.cuh"
 
 namespace hk::moe {
 namespace {
 
-constexpr int kSpan = kWarpSize * kVectorSize;  // the values that a warp loads at once
 constexpr int kUpWarps = 4, kDownWarps = 8;
 constexpr int kDownRows = 8;
 
 template <class T>
 __device__ __forceinline__ const T* row_of(const Weights& weights, int expert, int row) {
   return static_cast<const T*>(weights.data) + expert * weights.expert_stride + row * weights.out_stride;
-}
-
-template <class T>
-__device__ __forceinline__ float bias_of(const Weights& weights, int expert, int row) {
-  return weights.bias ? float(static_cast<const T*>(weights.bias)[expert * weights.out + row]) : 0;
-}
-
-// Low-rank factors are read where they lie.
-__device__ __forceinline__ float factor_at(const Array& factor, int expert, int rank, int col) {
-  const auto& strides = factor.strides;
-  return load_value(factor.data, factor.dtype, expert * strides[0] + rank * strides[1] + col * strides[2]);
 }
 
 // One block makes one value of low[slot]. Every `share` slots have one row of the input.
@@ -70,7 +55,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
   const int expert = expert_of(choices.ids[slot], weights.experts);
   if (expert < 0) return;
   const T* input = hidden + int64_t(slot / int(choices.top_k)) * depth;
-  const auto row = [&](int r) { return gate.gating == Gating::kInterleaved ? 2 * feature + r : feature + r * width; };
+  const auto row = [&](int r) { return row_for(gate, width, feature, r); };
 
   float sums[kRows] = {};
   for (int first = own_lane() * kVectorSize; first < depth; first += kBatch * kSpan) {
@@ -98,11 +83,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
   }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) sums[r] = warp_sum(sums[r]) + bias_of<T>(weights, expert, row(r));
-  if (own_lane() != 0) return;
-  with_gate_math(gate, [&](auto math) {
-    const float factor = kRows == 2 ? math.factor(sums[kRows - 1]).value : 1;
-    act[int64_t(slot) * width + feature] = T(math.activate(sums[0]).value * factor);
-  });
+  if (own_lane() == 0) act[int64_t(slot) * width + feature] = T(gated(gate, sums[0], sums[kRows - 1]));
 }
 
 // One block makes kDownRows values of out[token]. Its warps share out the pieces: one span of one of the token's slots.
@@ -182,7 +163,8 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
   const int64_t slots = choices.tokens * choices.top_k;
   with_half_type(out.dtype, [&](auto type) {
     using T = decltype(type);
-    T* act = launch.context.scratch<T>(slots * down.in);
+    const Matrix rows = scratch_matrix(launch.context, slots, down.in, out.dtype);
+    T* act = static_cast<T*>(rows.data);
     const auto shrunk = [&](const T* input, int share, const LowRank& term) -> const float* {
       if (term.rank() == 0) return nullptr;
       float* low = launch.context.scratch<float>(slots * term.rank());
@@ -190,11 +172,17 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
       return low;
     };
     const T* input = static_cast<const T*>(hidden.data);
-    launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : decode_up<T, 2, 4>,
-           {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, input, up, choices, gate,
-           shrunk(input, choices.top_k, up.low_rank), act);
+    const float* low = shrunk(input, choices.top_k, up.low_rank);
+    if (up.transposed()) {
+      decode_up_transposed(launch, hidden, up, choices, gate, low, rows);
+    } else {
+      launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : getenv("HK_UP") ? decode_up<T, 2, 2> : decode_up<T, 2, 4>,
+             {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, input, up, choices, gate, low, act);
+    }
+    low = shrunk(act, 1, down.low_rank);
+    if (down.transposed()) return decode_down_transposed(launch, rows, down, choices, scores, low, out);
     launch(decode_down<T>, {choices.tokens * down.out / kDownRows, kDownWarps * kWarpSize}, act, down, choices, scores,
-           shrunk(act, 1, down.low_rank), static_cast<T*>(out.data));
+           low, static_cast<T*>(out.data));
   });
 }
 

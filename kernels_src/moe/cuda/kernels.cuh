@@ -57,7 +57,7 @@ void sort_slots(const Launcher& launch, const Choices& choices, const Routing& r
 void combine(const Launcher& launch, const Matrix& rows, const Routing& routing, const Scores& scores,
              const Matrix& out);
 
-// The whole layer for a few tokens. Neither weight may be transposed.
+// The whole layer for a few tokens.
 void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, const Weights& down,
             const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out);
 

@@ -30,9 +30,8 @@ void project_and_combine(const Launcher& launch, const Matrix& act, const Weight
 }
 
 // Decode reads an expert once for each slot that chose it, so it wins while few slots share an expert.
-bool suits_decode(const Choices& choices, const Weights& up, const Weights& down) {
-  if (up.transposed() || down.transposed()) return false;
-  return choices.tokens == 1 || 2 * choices.tokens * choices.top_k <= up.experts;
+bool suits_decode(const Choices& choices, int64_t experts) {
+  return choices.tokens == 1 || 2 * choices.tokens * choices.top_k <= experts;
 }
 
 }  // namespace
@@ -56,7 +55,7 @@ void down(Context& context, const Matrix& act, const Weights& weights, const Rou
 
 void experts(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
              const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out) {
-  if (suits_decode(choices, up_weights, down_weights)) {
+  if (suits_decode(choices, up_weights.experts)) {
     return decode(Launcher(context), hidden, up_weights, down_weights, choices, scores, gate, out);
   }
   Routing routing{nullptr, nullptr, nullptr, choices.tokens, choices.top_k, up_weights.experts};

@@ -1,4 +1,4 @@
-"""Small calls of the op, for `hub-kernels verify` and the tests of the op contract."""
+"""Small calls of the ops, for `hub-kernels verify` and the tests of the op contract."""
 
 from collections.abc import Iterator
 
@@ -20,3 +20,8 @@ def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCa
     yield "sink_attention", operands(torch.float32, 24, cached=5), {"key_mask": key_mask}
     cu_seqlens = torch.tensor([0, 1, 1, length // 2, length, 2 * length], device=device)
     yield "sink_attention", operands(torch.half, 32), {"window": 9, "cu_seqlens": cu_seqlens}
+
+    q, keys, values, sinks = operands(torch.bfloat16, 72, cached=5)
+    k, v, _ = keys[:, :, :3].flip(0).unbind(2)
+    step = q[:, :, 0].clone(), k.clone(), v.clone(), keys, values, torch.tensor(length, device=device)
+    yield "decode_attention", step, {"sinks": sinks, "key_mask": key_mask}

@@ -1,4 +1,6 @@
-"""The native ops, each given by the shapes of its results. sinks.h says what they compute."""
+"""The native ops, each given by the shapes of its results. sinks.h and decode.h say what they compute."""
+
+from typing import Any
 
 from torch import Tensor
 
@@ -8,6 +10,11 @@ from ._runtime import native_op
 @native_op
 def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     return out.new_empty(out.shape), lse.new_empty(lse.shape)
+
+
+@native_op
+def decode(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape)
 
 
 @native_op

@@ -1,4 +1,4 @@
-"""The op in plain PyTorch, which stores every score."""
+"""The ops in plain PyTorch, which stores every score."""
 
 import math
 
@@ -21,3 +21,25 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scores: Scores
         sinks = torch.where(seen.any(-1)[:, None], sinks[:, None], 0)  # Any will do where there is no key.
         logits = torch.cat([logits, sinks.expand(batch, heads, queries)[..., None]], -1)
         return (logits.softmax(-1)[..., :-1] @ v).transpose(1, 2).to(dtype).contiguous()
+
+
+def decode(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    position: Tensor,
+    sinks: Tensor | None,
+    key_mask: Tensor | None,
+    scale: float,
+) -> Tensor:
+    capacity = keys.shape[2]
+    slot = (position % capacity)[None]
+    for cache, new in ((keys, k), (values, v)):
+        if new is not None:
+            cache.index_copy_(2, slot, torch.where(position < 0, cache.index_select(2, slot), new[:, :, None]))
+    seen = (torch.arange(capacity, device=q.device) <= position).expand(len(q), -1)
+    seen = seen if key_mask is None else seen & key_mask
+    keys, values = (torch.where(seen[:, None, :, None], cache, 0).transpose(1, 2) for cache in (keys, values))
+    return attend(q[:, None], keys, values, sinks, Scores(seen, None, capacity, None, scale))[:, 0]

@@ -1,6 +1,6 @@
 """Products and losses for heads with many classes: native where this build has them, else plain PyTorch."""
 
-from . import reference
+from . import few_rows, reference
 from ._runtime import set_fallback_handler
 from .bce import linear_bce, linear_bce_step
 from .examples import example_calls
@@ -9,6 +9,7 @@ from .product import gemm
 
 __all__ = [
     "example_calls",
+    "few_rows",
     "gemm",
     "linear_bce",
     "linear_bce_step",

@@ -1,4 +1,4 @@
-"""The native ops, each given by the shapes of its results. gemm.h, bce.h and head.h say what they compute."""
+"""The native ops, each given by the shapes of its results. The headers say what they compute."""
 
 from typing import Any
 
@@ -18,6 +18,11 @@ def product(a: Tensor, b: Tensor, alpha: float, sigmoid: bool, to_float: bool) -
 @native_op
 def product_into(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float, sigmoid: bool) -> None:
     return None
+
+
+@native_op
+def linears(x: Tensor, *layers: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(None if weight is None else x.new_empty(x.shape[0], weight.shape[0]) for weight in layers[::2])
 
 
 @native_op

@@ -1,0 +1,124 @@
+"""Recognises a model that generates, and follows each of its calls of `generate`."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
+
+from ...plain import is_hooked
+from .._hooks import wrap
+from ..compat import CACHE_KEYWORDS
+from ..plans import Forward, Plan, has_plan, note_stock_call
+from . import graph
+from .call import Call
+
+_PREPARING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+_current: ContextVar[Call | None] = ContextVar("generate", default=None)
+
+
+def recognise(module: Any) -> Plan | None:
+    if not (isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin)):
+        return None
+    _install()
+    return _PLAN
+
+
+def _run(model: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if args or is_compiling() or (call := _current.get()) is None or call.model is not model:
+        return stock(model, *args, **kwargs)
+    return call.forward(stock, kwargs)
+
+
+def _obstacle(model: Any) -> str:
+    if model.config.is_encoder_decoder:
+        return "it has an encoder"
+    weight = next(model.parameters(), None)
+    return "it has no weights" if weight is None else graph.obstacle_to_graphs(weight.device)
+
+
+_PLAN = Plan("attention", _run, needs_build=False, obstacle=_obstacle, method="generate")
+
+
+@cache
+def _install() -> None:
+    """The hooks stay, and do nothing for a model that is not switched."""
+    wrap(GenerationMixin, "_sample", lambda *args, **kwargs: _decode(True, *args, **kwargs))
+    wrap(GenerationMixin, "_beam_search", lambda *args, **kwargs: _decode(False, *args, **kwargs))
+
+
+def _decode(is_sampling: bool, loop: Forward, model: Any, *args: Any, **kwargs: Any) -> Any:
+    config, criteria = kwargs.get("generation_config"), kwargs.get("stopping_criteria")
+    is_usual = len(args) == 1 and config is not None and criteria is not None and isinstance(model, PreTrainedModel)
+    if not is_usual or is_compiling():
+        return loop(model, *args, **kwargs)
+    model._update_kernel_slots()
+    if not has_plan(model, _PLAN) or _obstacle(model):
+        return loop(model, *args, **kwargs)
+    if reason := _why_eager(config, kwargs):
+        note_stock_call(model, reason, "attention")
+        return loop(model, *args, **kwargs)
+
+    given = next((kwargs[name] for name in CACHE_KEYWORDS if kwargs.get(name) is not None), None)
+    keeps_cache = config.return_dict_in_generate or getattr(given, "_is_user_defined", False)
+    call = Call(model, given, (criteria.max_length or math.inf) - args[0].shape[1], keeps_cache=keeps_cache)
+    if is_sampling and _may_run_ahead(model, config, kwargs.get("streamer")):
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        kwargs["stopping_criteria"] = _Criteria(criteria, lambda tokens: call.run_ahead(tokens, limit))
+    token = _current.set(call)
+    try:
+        return loop(model, *args, **kwargs)
+    finally:
+        _current.reset(token)
+        call.reclaim()
+
+
+def _why_eager(config: Any, options: dict[str, Any]) -> str:
+    if options.get("synced_gpus"):
+        return "synced_gpus is set"
+    if config.is_assistant:
+        return "it assists another model"
+    modes = [mode for mode in _get_current_function_mode_stack() if type(mode) is not DeviceContext]
+    return "a mode of torch watches its ops" if modes or torch._C._len_torch_dispatch_stack() else ""
+
+
+def _is_stock(one: Any) -> bool:
+    return type(one).__module__.startswith("transformers.")
+
+
+def _may_run_ahead(model: Any, config: Any, streamer: Any) -> bool:
+    """Whether the next step is sure to get the tokens just chosen, with no code of the program's in between."""
+    if is_hooked(model, backward=False) or not (streamer is None or _is_stock(streamer)):
+        return False
+    for name in _PREPARING:
+        method = getattr(getattr(model, name), "__func__", None)
+        if method is not getattr(GenerationMixin, name) and not getattr(method, "__module__", "").startswith(
+            "hub_kernels."
+        ):
+            return False
+    # Stock stops before it feeds the last tokens, so it never notices if the padding has no embedding.
+    return 0 <= (config.pad_token_id or 0) < getattr(model.config.get_text_config(), "vocab_size", 0)
+
+
+class _Criteria(StoppingCriteriaList):
+    """The loop asks them as soon as it has chosen the tokens, and then waits for the GPU."""
+
+    def __init__(self, criteria: StoppingCriteriaList, run_ahead: Callable[[Tensor], None]) -> None:
+        super().__init__(criteria)
+        self._criteria, self._run_ahead, self._are_stock = criteria, run_ahead, all(map(_is_stock, criteria))
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        if self._are_stock:
+            self._run_ahead(input_ids[:, -1:])
+        is_done = self._criteria(input_ids, scores, **kwargs)
+        if not self._are_stock:
+            self._run_ahead(input_ids[:, -1:])
+        return is_done
