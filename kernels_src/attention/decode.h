@@ -9,7 +9,7 @@
 
 namespace hk::attention {
 
-constexpr int64_t kMostWidth = 256;                 // of a head
+constexpr int64_t kMostWidth = 256;  // of a head
 constexpr int64_t kMostSlots = int64_t(1) << 30;
 
 // [batch, heads, width], or a cache's [batch, heads, capacity, width]. The last axis is dense. On CUDA the address and

@@ -11,6 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hub_kernels import ops
 from hub_kernels.integrations.calls import native_for
+from hub_kernels.integrations.ssm.step_sizes import fused_step_sizes
 from hub_kernels.plain import is_plain_module, is_plain_tensor
 
 from .._checks import check_signal
@@ -161,15 +162,14 @@ class Mamba3Mixer(nn.Module):
         if order is not None:
             z, x, _, _, delta, a, trap, omega = in_order(projected, order).split(self.widths, -1)
             b, c = in_order(b, order), in_order(c, order)
-        precision = torch.promote_types(projected.dtype, torch.float32)
-        dt = F.softplus(delta + self.dt_bias.to(precision))
+        dt, log_decay = self._step_sizes(delta, a)
         return {
             "x": x.unflatten(-1, (self.heads, self.head_dim)),
             "z": z.unflatten(-1, (self.heads, self.head_dim)),
             "b": b.to(x.dtype),
             "c": c.to(x.dtype),
             "dt": dt,
-            "log_decay": self._negative_rate(a.to(precision)).clamp_max(-self.decay_floor) * dt,
+            "log_decay": log_decay,
             "trap": trap,
             "omega": omega.unsqueeze(-2).expand(*trap.shape, -1),
             "b_bias": self.B_bias,
@@ -180,6 +180,15 @@ class Mamba3Mixer(nn.Module):
             "skip": self.D,
             "pairing": self.pairing,
         }
+
+    def _step_sizes(self, delta: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        if delta.ndim == 2 and (
+            sizes := fused_step_sizes(delta, self.dt_bias, a, self.decay_activation, self.decay_floor)
+        ):
+            return sizes
+        precision = torch.promote_types(delta.dtype, torch.float32)
+        dt = F.softplus(delta + self.dt_bias.to(precision))
+        return dt, self._negative_rate(a.to(precision)).clamp_max(-self.decay_floor) * dt
 
     def _negative_rate(self, a: Tensor) -> Tensor:
         if self.decay_activation == "softplus":

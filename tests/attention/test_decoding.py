@@ -133,7 +133,7 @@ def test_a_graph_follows_the_position(device):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_cache_of_over_2_to_the_31_values(device):
-    q, k, v = history(device, torch.bfloat16, 3, 2, 1, 256, 40)
+    q, k, _ = history(device, torch.bfloat16, 3, 2, 1, 256, 40)
     keys = k.new_empty(3, 1, 2**22 + 8, 256)
     keys[:, :, :40] = k
     assert_near(ops.decode_attention(q, None, None, keys, keys, torch.tensor(39, device=device)), exact(q, k, k, 40))

@@ -24,7 +24,7 @@ _BUILDERS = {
     "gpt_oss": lambda: tiny_causal("gpt_oss", sliding_window=5, **_GROUPED),
     "granitemoehybrid": lambda: mamba2_models.new_model("granitemoehybrid"),
     "falcon_h1": lambda: mamba2_models.new_model("falcon_h1"),
-    "mamba2": lambda: mamba2_models.new_model("mamba2"),
+    "mamba2": lambda: mamba2_models.new_model("mamba2", time_step_limit=(0.0, 1e4)),
     "mamba3": lambda: small_model(),
 }
 MODELS = list(_BUILDERS)

@@ -82,13 +82,22 @@ def test_decoding_and_continuing_from_a_cache(device, name):
 
 @each_family
 def test_padded_batch(device, name):
+    """In stock, the last row's padding ages its states. Ours are those of its tokens alone."""
+
+    @torch.no_grad()
     def run(model):
         mask = mask_of(range(24), range(7, 24), range(15))
-        with torch.no_grad():
-            logits, cache = in_pieces(model, tokens(3), [5, 19], mask=mask)
+        logits, cache = in_pieces(model, tokens(3), [5, 19], mask=mask)
         return {"logits": logits[mask.bool()]} | states_of(model, cache)
 
-    assert_like_stock(run, stock(name), device)
+    @torch.no_grad()
+    def run_stock(model):
+        results = run(model)
+        for key, alone in states_of(model, in_pieces(model, tokens(3)[2:, :15], [15])[1]).items():
+            results[key][2:] = alone
+        return results
+
+    assert_like_stock(run, stock(name), device, run_stock=run_stock)
 
 
 @each_family

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from hub_kernels import ops
 
@@ -119,3 +120,21 @@ def test_a_step_never_spoils_the_gradient_of_a_scan(device):
     assert_same_bits(case.results(then_a_step("returned")), case.results())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         case.results(then_a_step("given"))
+
+
+RATES = {"exp": torch.exp, "softplus": F.softplus, "heavy_tail": lambda a: torch.where(a >= 0, 1 + a, 1 / (1 - a))}
+
+
+@pytest.mark.parametrize("rate", RATES)
+@pytest.mark.parametrize("a_shape", [(5, 67), (67,)])
+def test_step_sizes(kernel, device, rate, a_shape):
+    torch.manual_seed(0)
+    delta = among_nans(15 * torch.randn(5, 67, device=device).bfloat16(), offset=1, row_gap=3)
+    bias, a = among_nans(torch.randn(67, device=device), step=2), 8 * torch.randn(a_shape, device=device).half()
+    delta[0, 0] = a[..., 1] = torch.nan
+    with poisoned_memory():
+        got = kernel.step_sizes(delta, bias, a, rate, 0.1)
+    dt = F.softplus(delta.double() + bias)
+    expected = dt, -RATES[rate](a.double()).clamp_min(0.1) * dt
+    torch.testing.assert_close([one.double() for one in got], list(expected), rtol=1e-5, atol=0, equal_nan=True)
+    assert kernel.step_sizes(delta, bias.requires_grad_(), a, rate) is None

@@ -15,7 +15,7 @@ from .lora import checkpointed, with_lora
 # By name, rows on the CPU: the logits of each position, or a sample of each layer's gradient.
 Results = dict[str, list[Tensor]]
 
-_COMPARED_POSITIONS, _COMPARED_STEPS, _COMPARED_ENTRIES = 64, 8, 2**16
+_COMPARED_POSITIONS, _COMPARED_STEPS, _COMPARED_ENTRIES = 64, 12, 2**16
 _SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
 
 

@@ -1,13 +1,15 @@
 """Recognises a model that generates, and follows each of its calls of `generate`."""
 
+import inspect
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -16,6 +18,7 @@ from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList
 from ...plain import is_hooked
 from .._hooks import wrap
 from ..compat import CACHE_KEYWORDS
+from ..ended_rows import EndedRows
 from ..plans import Forward, Plan, has_plan, note_stock_call
 from . import graph
 from .call import Call
@@ -57,28 +60,38 @@ def _install() -> None:
 
 def _decode(is_sampling: bool, loop: Forward, model: Any, *args: Any, **kwargs: Any) -> Any:
     config, criteria = kwargs.get("generation_config"), kwargs.get("stopping_criteria")
-    is_usual = len(args) == 1 and config is not None and criteria is not None and isinstance(model, PreTrainedModel)
-    if not is_usual or is_compiling():
+    if len(args) != 1 or config is None or criteria is None or not isinstance(model, PreTrainedModel) or is_compiling():
         return loop(model, *args, **kwargs)
-    model._update_kernel_slots()
-    if not has_plan(model, _PLAN) or _obstacle(model):
-        return loop(model, *args, **kwargs)
-    if reason := _why_eager(config, kwargs):
-        note_stock_call(model, reason, "attention")
+    model._update_kernel_slots()  # type: ignore[operator]
+    if not has_plan(model, _PLAN):
         return loop(model, *args, **kwargs)
 
     given = next((kwargs[name] for name in CACHE_KEYWORDS if kwargs.get(name) is not None), None)
     keeps_cache = config.return_dict_in_generate or getattr(given, "_is_user_defined", False)
-    call = Call(model, given, (criteria.max_length or math.inf) - args[0].shape[1], keeps_cache=keeps_cache)
-    if is_sampling and _may_run_ahead(model, config, kwargs.get("streamer")):
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
-        kwargs["stopping_criteria"] = _Criteria(criteria, lambda tokens: call.run_ahead(tokens, limit))
-    token = _current.set(call)
-    try:
+    is_direct = is_sampling and _is_direct(model, kwargs.get("streamer"))
+    kwargs["stopping_criteria"] = watched = _Criteria(criteria)
+    with ExitStack() as afterwards:
+        pads = is_sampling and len(args[0]) > 1 and config._pad_token_tensor is not None
+        if pads and keeps_cache and not kwargs.get("synced_gpus") and EndedRows.concern(given):
+            watched.ended_rows = EndedRows(given, int(config._pad_token_tensor))
+            afterwards.callback(watched.ended_rows.leave_with_cache)
+        if _is_replayed(model, config, kwargs):
+            calls_back = not (is_direct and all(map(_is_stock, (*criteria, *kwargs.get("logits_processor", ())))))
+            remaining = (criteria.max_length or math.inf) - args[0].shape[1]
+            call = Call(model, given, remaining, keeps_cache=keeps_cache, calls_back=calls_back)
+            afterwards.callback(call.reclaim)
+            afterwards.callback(_current.reset, _current.set(call))
+            if is_direct and _has_embedding(model, config.pad_token_id):
+                watched.run_ahead = call.run_ahead
         return loop(model, *args, **kwargs)
-    finally:
-        _current.reset(token)
-        call.reclaim()
+
+
+def _is_replayed(model: Any, config: Any, options: dict[str, Any]) -> bool:
+    if _obstacle(model):
+        return False
+    if reason := _why_eager(config, options):
+        note_stock_call(model, reason, "attention")
+    return not reason
 
 
 def _why_eager(config: Any, options: dict[str, Any]) -> str:
@@ -91,10 +104,13 @@ def _why_eager(config: Any, options: dict[str, Any]) -> str:
 
 
 def _is_stock(one: Any) -> bool:
-    return type(one).__module__.startswith("transformers.")
+    """One of transformers' own, and not one that calls a function which it was given."""
+    if not type(one).__module__.startswith("transformers."):
+        return False
+    return not any(inspect.isroutine(part) or isinstance(part, partial | nn.Module) for part in vars(one).values())
 
 
-def _may_run_ahead(model: Any, config: Any, streamer: Any) -> bool:
+def _is_direct(model: Any, streamer: Any) -> bool:
     """Whether the next step is sure to get the tokens just chosen, with no code of the program's in between."""
     if is_hooked(model, backward=False) or not (streamer is None or _is_stock(streamer)):
         return False
@@ -104,21 +120,29 @@ def _may_run_ahead(model: Any, config: Any, streamer: Any) -> bool:
             "hub_kernels."
         ):
             return False
-    # Stock stops before it feeds the last tokens, so it never notices if the padding has no embedding.
-    return 0 <= (config.pad_token_id or 0) < getattr(model.config.get_text_config(), "vocab_size", 0)
+    return True
+
+
+def _has_embedding(model: Any, padding: int | None) -> bool:
+    """Stock stops before it feeds the last tokens, so it may never notice if the padding has none."""
+    return 0 <= (padding or 0) < getattr(model.config.get_text_config(), "vocab_size", 0)
 
 
 class _Criteria(StoppingCriteriaList):
     """The loop asks them as soon as it has chosen the tokens, and then waits for the GPU."""
 
-    def __init__(self, criteria: StoppingCriteriaList, run_ahead: Callable[[Tensor], None]) -> None:
+    def __init__(self, criteria: StoppingCriteriaList) -> None:
         super().__init__(criteria)
-        self._criteria, self._run_ahead, self._are_stock = criteria, run_ahead, all(map(_is_stock, criteria))
+        self.run_ahead: Callable[[Tensor], None] = lambda tokens: None
+        self.ended_rows: EndedRows | None = None
+        self._criteria, self._are_stock = criteria, all(map(_is_stock, criteria))
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         if self._are_stock:
-            self._run_ahead(input_ids[:, -1:])
+            self.run_ahead(input_ids[:, -1:])
         is_done = self._criteria(input_ids, scores, **kwargs)
         if not self._are_stock:
-            self._run_ahead(input_ids[:, -1:])
+            self.run_ahead(input_ids[:, -1:])
+        if self.ended_rows is not None:
+            self.ended_rows.note(input_ids[:, -1], is_done)
         return is_done

@@ -131,13 +131,14 @@ class Twin:
         for own, other in pairs:
             by_dtype.setdefault(own.dtype, []).append((other, own) if back else (own, other))
         for group in by_dtype.values():
-            torch._foreach_copy_(*map(list, zip(*group, strict=True)))
+            torch._foreach_copy_([to for to, _ in group], [source for _, source in group])
 
 
 def lend(given: Any, length: Callable[[], int] | None, reclaim: Callable[[], None]) -> None:
     """While a twin has its contents, nearly any use of the cache first calls `reclaim`, which has to `end_loan`."""
     vars(given)["_loan"] = length, reclaim, len(given)
-    given.__class__ = _lent_class(type(given))
+    kind: type = type(given)
+    given.__class__ = _lent_class(kind)
 
 
 def end_loan(given: Any) -> None:

@@ -27,10 +27,13 @@ class Call:
     Args:
         remaining: how many tokens are to be made at most.
         keeps_cache: whether the caller can go on from the cache.
+        calls_back: whether the loop runs any of the program's code, which may change the model between two steps.
     """
 
-    def __init__(self, model: Any, cache: Any, remaining: float, *, keeps_cache: bool) -> None:
+    def __init__(self, model: Any, cache: Any, remaining: float, *, keeps_cache: bool, calls_back: bool) -> None:
+        self._calls_back = calls_back
         self.model, self._cache, self._remaining, self._keeps_cache = model, cache, remaining, keeps_cache
+        self._most_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._calls = self._eager_steps = 0
         self._is_refused = False
         self._watch: Watch | None = None
@@ -60,12 +63,12 @@ class Call:
             self._cache = next((outputs[name] for name in CACHE_KEYWORDS if name in outputs), None)
         return outputs
 
-    def run_ahead(self, tokens: Tensor, most_positions: float) -> None:
+    def run_ahead(self, tokens: Tensor) -> None:
         """Launches the next step before the loop has waited to see whether there is one. A state can't take it back."""
         step = self._step
         if step is None or self._launches < 2 or self._remaining < 1 or (step.twin.states and self._keeps_cache):
             return
-        if self._has_room(step) and self._length < most_positions and self._is_current():
+        if self._has_room(step) and self._length < self._most_positions and self._is_current():
             step.launch({"input_ids": tokens})
             self._is_ahead = True
 
@@ -93,14 +96,21 @@ class Call:
     def _has_room(self, step: Step) -> bool:
         return not step.twin.rings or self._length < step.capacity
 
+    def _is_worth_capturing(self) -> bool:
+        return min(self._eager_steps + self._launches, self._remaining) >= _EAGER_STEPS
+
     def _is_current(self) -> bool:
         if self._watch is None or self.model._kernel_slot.kept.get(Shelf) is not self._shelf:
             return False
-        return not self.model._kernel_slot.stale and not self._watch.has_changed()
+        return not self.model._kernel_slot.stale and not (self._calls_back and self._watch.has_changed())
 
     def _launch(self, stock: Forward, inputs: dict[str, Any]) -> bool:
         """False if this step is to run eagerly."""
-        form, is_current = _form_of(inputs), self._is_current()
+        form = _form_of(inputs)
+        if self._step is None and Shelf not in self.model._kernel_slot.kept and not self._is_worth_capturing():
+            self._eager_steps += 1
+            return False
+        is_current = self._is_current()
         if self._step is not None and not (is_current and form == self._inputs and self._has_room(self._step)):
             self.reclaim()
         if not is_current:
@@ -136,7 +146,7 @@ class Call:
         _check_autocast(self.model)
         self._length, step = length or 0, self._shelf.take(form)
         is_new = step is None or not self._has_room(step)
-        if is_new and min(self._eager_steps + self._launches, self._remaining) < _EAGER_STEPS:
+        if is_new and not self._is_worth_capturing():
             return False
         try:
             if step is None or is_new:
@@ -163,7 +173,7 @@ class Call:
         if forward is not None:
             step.start_at(self._length)
             step.capture(self.model, forward)
-            if not self._is_current():
+            if self._watch is None or self._watch.has_changed():
                 raise UnreplayableError("a step changes the model's own attributes")
         step.twin.copy_states(self._cache)
         step.start_at(self._length)

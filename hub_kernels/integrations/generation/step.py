@@ -21,7 +21,7 @@ from .rings import UnreplayableError
 
 @contextmanager
 def capturable() -> Iterator[None]:
-    """Tensors that are made here serve in any later mode. Autocast keeps no copy on which a graph would come to rely."""
+    """Tensors that are made here serve in any later mode. Autocast keeps no copy for a graph to rely on."""
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

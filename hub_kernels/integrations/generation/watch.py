@@ -126,6 +126,8 @@ def _inner(function: Any) -> Any:
 def _mark(one: Any) -> Any:
     if isinstance(one, dict | list | set | nn.Module | Tensor):  # What they hold has marks of its own.
         return None
+    if isinstance(one, str):
+        return str(one)
     if type(one) is tuple:
         return [part if type(part) in _VALUES else _mark(part) for part in one]
     return getattr(_inner(one), "__code__", None) or id(one)

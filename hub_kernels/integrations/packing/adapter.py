@@ -14,6 +14,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils.generic import is_flash_attention_requested
 
 from ...packing import MARKS, Packing, find_packing, may_have, per_token
+from .. import ended_rows
 from ..compat import CACHE_KEYWORDS
 from ..forwards import stock_forward
 from ..plans import Forward, Plan, plan_of
@@ -83,6 +84,8 @@ def _plan_for(kind: type, model_type: str, layers: frozenset[str], recurs: bool)
 def _decode(decoder: _Decoder, model: Any, stock: Forward, /, *args: Any, **kwargs: Any) -> Any:
     given = {name: args[index] for index, name in enumerate(decoder.parameters[: len(args)])} | kwargs
     inputs, caches = _inputs(given), [given[name] for name in _CACHES if given.get(name) is not None]
+    if caches and inputs is not None and (decoder.recurs or decoder.needs_rows):
+        ended_rows.settle(caches[0], given.get("attention_mask"), inputs)
     # Continuous batching has a cache of another kind, and keeps its requests apart by itself.
     is_usual = len(given) == len(args) + len(kwargs) and all(isinstance(one, Cache | list) for one in caches)
     if inputs is None or inputs.shape[1] <= 1 or not is_usual or not (marks := _marks(given, inputs)):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
@@ -32,8 +33,17 @@ def mixer_forward(
         projected = mixer.in_proj(hidden)
     gate, inputs, dt = projected.split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
 
-    inputs = _without_padding(_convolve(mixer, inputs.mT, memory, boundaries).mT, attention_mask)
-    y = recur(mixer, inputs, dt, memory, boundaries).flatten(2)
+    # After earlier tokens, stock code lets padding age the states. We pass over it.
+    skips = memory is not None and memory.in_place and boundaries is None and inputs.shape[1] > 1
+    tokens = attention_mask.bool() if skips and attention_mask is not None else None
+    convolved = (
+        _convolve(mixer, inputs.mT, memory, boundaries)
+        if tokens is None
+        else _convolve_tokens(mixer, inputs.mT, memory, tokens)
+    )
+    inputs = _without_padding(convolved.mT, attention_mask)
+    del convolved
+    y = recur(mixer, inputs, dt, memory, boundaries, tokens).flatten(2)
     del inputs  # the norm's temporaries set the peak
     y = _falcon_gate(mixer, y, gate) if is_falcon else mixer.norm(y, gate)
     out: Tensor = mixer.out_proj(y.to(hidden_states.dtype))
@@ -58,3 +68,13 @@ def _convolve(mixer: Any, x: Tensor, memory: Memory | None, boundaries: Tensor |
     if memory is not None:
         memory.keep_conv_state(x, state, weight.shape[1], packed=boundaries is not None)
     return y if fused else ACT2FN[mixer.activation](y)
+
+
+def _convolve_tokens(mixer: Any, x: Tensor, memory: Any, tokens: Tensor) -> Tensor:
+    """As if the positions that are not `tokens` weren't there. They go before the state, where nothing sees them."""
+    width = mixer.conv1d.weight.shape[-1]
+    order = F.pad(tokens, (width, 0), value=True).argsort(dim=1, stable=True)[:, None].expand(-1, x.shape[1], -1)
+    ordered = torch.cat([memory.conv_state(x, width, packed=False).to(x.dtype), x], 2).gather(2, order)
+    memory.keep_conv_state(x, ordered[..., -width:], width, packed=True)
+    y = _convolve(mixer, ordered, None, None)
+    return torch.empty_like(y).scatter(2, order, y)[..., width:].mT.contiguous().mT

@@ -10,15 +10,33 @@ from torch import Tensor
 
 from ... import ops
 from .memory import Memory
+from .step_sizes import fused_step_sizes
 
 
-def recur(mixer: Any, inputs: Tensor, dt: Tensor, memory: Memory | None, boundaries: Tensor | None) -> Tensor:
-    """The convolution's result [B, T, channels] and the raw step [B, T, heads] give y [B, T, heads, width]."""
+def recur(
+    mixer: Any,
+    inputs: Tensor,
+    dt: Tensor,
+    memory: Memory | None,
+    boundaries: Tensor | None,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """The convolution's result [B, T, channels] and the raw step [B, T, heads] give y [B, T, heads, width].
+
+    A position that is False in `counted` [B, T] leaves the state as it is.
+    """
     batch, length, _ = inputs.shape
     groups, states = mixer.n_groups, mixer.ssm_state_size
     x, b, c = inputs.split([mixer.intermediate_size, groups * states, groups * states], -1)
     x = x.view(batch, length, mixer.num_heads, mixer.head_dim)
     b, c = b.view(batch, length, 1, groups, states), c.view(batch, length, 1, groups, states)
+    if length == 1 and memory is not None and memory.in_place:
+        only = x[:, 0], b[:, 0], c[:, 0]
+        if _can_step(state := memory.recurrent_state(), torch.float32, *only, mixer.D) and (
+            sizes := fused_step_sizes(dt[:, 0], mixer.dt_bias, mixer.A_log, "exp")
+        ):
+            return ops.mimo_step(*only, *sizes, _carried(state), skip=mixer.D)[:, None]
+
     precision = torch.float64 if x.dtype == torch.float64 else torch.float32
     dt, rate = F.softplus(dt.to(precision) + mixer.dt_bias), -mixer.A_log.to(precision).exp()
     if memory is None:
@@ -31,7 +49,7 @@ def recur(mixer: Any, inputs: Tensor, dt: Tensor, memory: Memory | None, boundar
     scanned = length - stepped
     outputs, passed = [], []
     if scanned > 0 or length == 0:
-        tokens = (x, b, c, _limited(mixer, dt))
+        tokens = (x, b, c, _limited(mixer, dt) if counted is None else _limited(mixer, dt) * counted[..., None])
         y, state = _scan([one[:, :scanned] for one in tokens] if stepped else tokens, rate, mixer.D, state, boundaries)
         outputs.append(y)
         passed.append(state)
@@ -63,9 +81,8 @@ def _scan(
 def _step(
     token: Sequence[Tensor], rate: Tensor, skip: Tensor, state: Tensor | None, in_place: bool
 ) -> tuple[Tensor, Tensor]:
-    """Our step has no gradient, and takes a state as our scan leaves it. Other code may have filled the cache."""
     x, b, c, dt = token
-    if state is None or state.dtype != dt.dtype or not state.is_contiguous() or _trains(*token, rate, skip, state):
+    if state is None or not _can_step(state, dt.dtype, *token, rate, skip):
         return _scan([one[:, None] for one in token], rate, skip, state)
     if not in_place:
         state = state.clone()
@@ -76,5 +93,8 @@ def _carried(state: Tensor | None) -> Any:
     return None if state is None else (None, state, None, None)
 
 
-def _trains(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def _can_step(state: Tensor | None, precision: torch.dtype, *operands: Tensor) -> bool:
+    """Our step has no gradient, and takes a state as our scan leaves it. Other code may have filled the cache."""
+    if state is None or state.dtype != precision or not state.is_contiguous():
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (state, *operands)))

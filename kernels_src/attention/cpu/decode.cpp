@@ -13,7 +13,8 @@ namespace hk::attention {
 
 void decode(Context& context, const Decoding& call, void* out) {
   const int used = call.used_slots(*call.position), new_slot = call.new_slot(*call.position), group = call.group();
-  const int64_t width = call.width, row_bytes = width * size_of(call.dtype), tasks = int64_t(call.batch) * call.key_heads;
+  const int64_t width = call.width, row_bytes = width * size_of(call.dtype),
+                tasks = int64_t(call.batch) * call.key_heads;
   std::vector<float> sinks(call.heads, -INFINITY);
   if (call.sinks.data) cpu::load_row(sinks.data(), call.sinks.data, call.sinks.dtype, call.heads);
   const int threads = cpu::threads_for(tasks * used * width);

@@ -61,7 +61,8 @@ struct Warp {
     });
     repeat<4>([&](int i) {
       const T* row = value(own_slot(i));
-      repeat<kChunks>([&](int chunk) { values[i][chunk] = load(row, own_slot(i), chunk * kChunk + line * kVectorSize); });
+      repeat<kChunks>(
+          [&](int chunk) { values[i][chunk] = load(row, own_slot(i), chunk * kChunk + line * kVectorSize); });
     });
 
     float products[2][4] = {}, scores[4], peak = softmax.peak;
@@ -108,10 +109,12 @@ struct Warp {
 };
 
 template <class T, int kChunks>
-__global__ void __launch_bounds__(kThreads) decode_kernel(const __grid_constant__ Decoding call, Splits splits, T* out) {
+__global__ void __launch_bounds__(kThreads)
+    decode_kernel(const __grid_constant__ Decoding call, Splits splits, T* out) {
   __shared__ Softmax softmaxes[kWarps][kHeads];
   __shared__ __align__(16) float sums[kWarps][kHeads][kChunks * kChunk + 4];  // padded against bank conflicts
-  const int parts = ceil_div(call.group(), kHeads), part = blockIdx.x % parts, split = blockIdx.x / parts % splits.count;
+  const int parts = ceil_div(call.group(), kHeads), part = blockIdx.x % parts,
+            split = blockIdx.x / parts % splits.count;
   const int task = blockIdx.x / parts / splits.count, row = task / call.key_heads, key_head = task % call.key_heads;
   const int first_head = key_head * call.group() + part * kHeads, heads = min(kHeads, call.group() - part * kHeads);
   const int warp = threadIdx.x / kWarpSize, width = call.width;

@@ -51,7 +51,8 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// One thread asks for all of these, a multiple of 16. Before Hopper that takes too many instructions, so it does nothing.
+// One thread asks for all of these, a multiple of 16. Before Hopper that takes too many instructions, so it does
+// nothing.
 __device__ __forceinline__ void prefetch_bytes(const void* first, int bytes) {
 #if __CUDA_ARCH__ >= 900
   if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));

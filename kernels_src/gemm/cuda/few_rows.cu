@@ -1,7 +1,6 @@
 // A block makes 8 outputs of one layer for all rows. Its warps share out the depth, and load weights straight into the
 // fragments of mma.sync: each lane puts 16 adjacent bytes of a weight, and the same of x, where it expects others.
 #include <algorithm>
-#include <cstdlib>
 
 #include "common/arithmetic.h"
 #include "common/cuda/launch.cuh"
@@ -12,7 +11,8 @@
 namespace hk::gemm {
 namespace {
 
-constexpr int kOutputs = 8, kMostWarps = 16;
+constexpr int kOutputs = 8, kMostWarps = 16, kResidentWarps = 32;  // the last on an SM
+constexpr int kEarlyBytes = 12 << 20;
 constexpr int kLoadDepth = 4 * kVectorSize, kBatch = 8, kWarpDepth = kBatch * kLoadDepth;
 
 // The first blocks start while the kernel before them still runs, and ask L2 for their weights meanwhile. That is safe
@@ -22,7 +22,8 @@ struct Early {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize) linears_kernel(const __grid_constant__ Linears call, Early early) {
+__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+    linears_kernel(const __grid_constant__ Linears call, Early early) {
   __shared__ float2 partial[kMostWarps][kWarpSize];
   int index = 0, first = blockIdx.x * kOutputs;
   for (; first >= call.layers[index].outputs; ++index) first -= round_up(call.layers[index].outputs, kOutputs);
@@ -57,18 +58,19 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize) linears_kernel(const __
   }
 }
 
-int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
 }  // namespace
 
 void linears(Context& context, const Linears& call) {
   const Launcher launch(context);
   int64_t blocks = 0;
   for (const Linear& layer : call.layers) blocks += ceil_div(layer.outputs, kOutputs);
-  const int most_warps = knob("HK_WARPS", blocks <= 2 * launch.multiprocessors ? 16 : blocks <= 4 * launch.multiprocessors ? 8 : 4);
+  // The more blocks there are, the smaller, so that all run at once if they can.
+  const int most_warps = blocks <= 2 * launch.multiprocessors   ? kMostWarps
+                         : blocks <= 4 * launch.multiprocessors ? 8
+                                                                : 4;
   const int steps = ceil_div(call.depth, most_warps * kWarpDepth), warps = ceil_div(call.depth, steps * kWarpDepth);
-  Early early{int(std::min<int64_t>(blocks, launch.multiprocessors * (32 / warps)))};
-  early.bytes = std::min<int64_t>(2 * call.depth, (int64_t(knob("HK_EARLY", 12)) << 20) / (early.blocks * kOutputs) / 128 * 128);
+  Early early{int(std::min<int64_t>(blocks, launch.multiprocessors * (kResidentWarps / warps)))};
+  early.bytes = std::min<int64_t>(2 * call.depth, kEarlyBytes / (early.blocks * kOutputs) / 128 * 128);
   with_half_type(call.dtype, [&]<class T>(T) { launch(linears_kernel<T>, {blocks, warps * kWarpSize}, call, early); });
 }
 

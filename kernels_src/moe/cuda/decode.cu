@@ -176,7 +176,7 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
     if (up.transposed()) {
       decode_up_transposed(launch, hidden, up, choices, gate, low, rows);
     } else {
-      launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : getenv("HK_UP") ? decode_up<T, 2, 2> : decode_up<T, 2, 4>,
+      launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : decode_up<T, 2, 4>,
              {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, input, up, choices, gate, low, act);
     }
     low = shrunk(act, 1, down.low_rank);

@@ -1,7 +1,6 @@
 // Decoding with weights whose outputs are adjacent. There are too few spans of outputs to fill the GPU, so blocks
 // share out the depth too, and a second kernel adds up their parts.
 #include <algorithm>
-#include <cstdlib>
 
 #include "decode.cuh"
 
@@ -9,6 +8,7 @@ namespace hk::moe {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kBlockDepth = kWarps * kVectorSize;
+constexpr int kResidentBlocks = 4;  // on an SM
 static_assert(kThreads == kSpan);
 
 // [slots, count, outputs]. They add up to the projection, with its bias and its low-rank term.
@@ -16,7 +16,9 @@ struct Parts {
   float* sums;
   int count, outputs;
 
-  __device__ __forceinline__ float* of(int slot, int part) const { return sums + (int64_t(slot) * count + part) * outputs; }
+  __device__ __forceinline__ float* of(int slot, int part) const {
+    return sums + (int64_t(slot) * count + part) * outputs;
+  }
 
   __device__ __forceinline__ float total(int slot, int output) const {
     float sum = 0;
@@ -28,8 +30,9 @@ struct Parts {
 
 // A block makes one part of one span of a slot's outputs. Every `share` slots have one row of the input.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 4)
-    project_parts(const T* input, int share, const Weights weights, const Choices choices, const float* low, Parts parts) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    project_parts(const T* input, int share, const Weights weights, const Choices choices, const float* low,
+                  Parts parts) {
   __shared__ __align__(16) Floats partial[kWarps][kWarpSize];
   const int slots = choices.tokens * choices.top_k, spans = ceil_div(parts.outputs, kSpan), depth = weights.in;
   const int first = blockIdx.x % spans * kSpan, slot = blockIdx.x / spans % slots, part = blockIdx.x / spans / slots;
@@ -97,10 +100,11 @@ Parts project(const Launcher& launch, const Matrix& input, int share, const Weig
               const float* low) {
   const int64_t slots = choices.tokens * choices.top_k, spans = slots * ceil_div(weights.out, kSpan);
   const int64_t steps = ceil_div(weights.in, kBlockDepth);
-  const int64_t most = std::clamp<int64_t>((getenv("HK_PARTS") ? atoi(getenv("HK_PARTS")) : 4) * launch.multiprocessors / spans, 1, steps);
+  const int64_t most = std::clamp<int64_t>(kResidentBlocks * launch.multiprocessors / spans, 1, steps);
   const int count = ceil_div(steps, ceil_div(steps, most));  // no more than shorten the longest
   const Parts parts{launch.context.scratch<float>(slots * count * weights.out), count, int(weights.out)};
-  launch(project_parts<T>, {spans * count, kThreads}, static_cast<const T*>(input.data), share, weights, choices, low, parts);
+  launch(project_parts<T>, {spans * count, kThreads}, static_cast<const T*>(input.data), share, weights, choices, low,
+         parts);
   return parts;
 }
 
@@ -110,8 +114,8 @@ void decode_up_transposed(const Launcher& launch, const Matrix& hidden, const We
                           const Gate& gate, const float* low, const Matrix& act) {
   with_half_type(act.dtype, [&]<class T>(T) {
     const Parts parts = project<T>(launch, hidden, choices.top_k, weights, choices, low);
-    launch(gate_parts<T>, {act.rows * ceil_div(act.cols, kThreads), kThreads}, parts, choices, int(weights.experts), gate,
-           int(act.cols), static_cast<T*>(act.data));
+    launch(gate_parts<T>, {act.rows * ceil_div(act.cols, kThreads), kThreads}, parts, choices, int(weights.experts),
+           gate, int(act.cols), static_cast<T*>(act.data));
   });
 }
 

@@ -23,6 +23,7 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def(
       "diagonal_scan_backward(Tensor a, Tensor states, Tensor? state, Tensor grad_states, bool reverse)"
       " -> (Tensor, Tensor, Tensor)");
+  library.def("step_sizes(Tensor delta, Tensor bias, Tensor a, int rate, float least_rate) -> (Tensor, Tensor)");
   library.def("mimo_phases(Tensor omega, Tensor dt, Tensor? start, Tensor? restarts) -> Tensor");
   library.def("mimo_phases_backward(Tensor omega, Tensor dt, Tensor grad_turns) -> (Tensor, Tensor)");
   library.def("mimo_scan(" SCAN ", Tensor? first, bool want_last, bool want_checkpoints) -> (Tensor, Tensor, Tensor)");
@@ -53,6 +54,7 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("diagonal_scan", TORCH_BOX(&lti::diagonal));
   library.impl("diagonal_scan_backward", TORCH_BOX(&lti::diagonal_backward));
   namespace mimo = hk::ssm::mimo_ops;
+  library.impl("step_sizes", TORCH_BOX(&mimo::step_sizes));
   library.impl("mimo_phases", TORCH_BOX(&mimo::phases));
   library.impl("mimo_phases_backward", TORCH_BOX(&mimo::phases_backward));
   library.impl("mimo_scan", TORCH_BOX(&mimo::scan));

@@ -1,4 +1,5 @@
 #include "mimo/packed.h"
+#include "mimo/step_sizes.h"
 #include "mimo_operands.h"
 
 namespace hk::ssm::mimo_ops {
@@ -242,6 +243,19 @@ Tensor step(const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& dt,
   Tensor y = result(call, data, values, x.scalar_type());
   ssm::step(call, step, carried, data);
   return y;
+}
+
+std::tuple<Tensor, Tensor> step_sizes(const Tensor& delta, const Tensor& bias, const Tensor& a, int64_t rate,
+                                      double least_rate) {
+  Call call(delta);
+  const auto sizes = sizes_of(delta, "delta", 2);
+  const int64_t batch = sizes[0], heads = sizes[1];
+  HK_CHECK(rate >= 0 && rate <= int(mimo::Rate::kHeavyTail), "expected a rate from step_sizes.py, got ", rate);
+  const Tensor dt = call.empty({batch, heads}, kFloat), log_decay = call.empty({batch, heads}, kFloat);
+  mimo::step_sizes(call, {batch, heads, view(call, delta, "delta", {batch, heads}), view(call, a, "a", {batch, heads}),
+                          view(call, bias, "bias", {heads}), mimo::Rate(rate), float(least_rate), data_of<float>(dt),
+                          data_of<float>(log_decay)});
+  return {dt, log_decay};
 }
 
 }  // namespace hk::ssm::mimo_ops

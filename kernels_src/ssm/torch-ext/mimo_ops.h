@@ -45,4 +45,7 @@ Tensor step(const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& dt,
             const MaybeTensor& phase, const Tensor& state, const MaybeTensor& k_prev, const MaybeTensor& x_prev,
             bool split_pairs);
 
+std::tuple<Tensor, Tensor> step_sizes(const Tensor& delta, const Tensor& bias, const Tensor& a, int64_t rate,
+                                      double least_rate);
+
 }  // namespace hk::ssm::mimo_ops

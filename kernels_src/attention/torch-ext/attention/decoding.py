@@ -38,14 +38,14 @@ def decode_attention(
 ) -> Tensor:
     """Stores a new token's key and value in a cache, and attends to the cache. It has no gradient.
 
-    The cache is a ring: position `p` lies in slot `p % capacity`, so a capacity of 128 is a window of 128. Slots that no
-    position has reached are not read, and cost no time. A query that sees no key gives zeros.
+    The cache is a ring: position `p` lies in slot `p % capacity`, so a capacity of 128 is a window of 128. Slots that
+    no position has reached are not read, and cost no time. A query that sees no key gives zeros.
 
     Args:
         q: [batch, heads, head size].
         k, v: [batch, key heads, head size], or both None if the cache has them already.
-        keys, values: the cache, [batch, key heads, capacity, head size], which is updated in place. The key heads divide
-            the heads.
+        keys, values: the cache, [batch, key heads, capacity, head size], which is updated in place. The key heads
+            divide the heads.
         position: an int64 scalar on the same device, the number of tokens before the new one, padding included.
         sinks: [heads], one more score in each softmax, whose value is zero. They are not scaled.
         key_mask: bool [batch, capacity]. A slot that is False, such as padding, is not read.

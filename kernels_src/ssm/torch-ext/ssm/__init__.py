@@ -7,6 +7,7 @@ from .examples import example_calls
 from .lti.functional import lti_scan
 from .mimo.functional import mimo_scan, mimo_step
 from .mimo.operands import MimoState, mimo_state
+from .mimo.step_sizes import step_sizes
 
 __all__ = [
     "MimoState",
@@ -18,4 +19,5 @@ __all__ = [
     "mimo_state",
     "mimo_step",
     "set_fallback_handler",
+    "step_sizes",
 ]

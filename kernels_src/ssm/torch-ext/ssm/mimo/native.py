@@ -20,6 +20,11 @@ def _floats(x: Tensor, shape: tuple[int, ...], wanted: bool = True) -> Tensor:
 
 
 @native_op
+def step_sizes(delta: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _floats(delta, delta.shape), _floats(delta, delta.shape)
+
+
+@native_op
 def mimo_phases(omega: Tensor, *_: Any) -> Tensor:
     return _floats(omega, omega.shape)
 
