@@ -4,7 +4,7 @@
     python benchmarks/attention_gpu.py --lengths 512 8192
 
 Times are in milliseconds, with a cold L2. "Both" is forward plus backward, and its memory is the peak in MiB.
-Stock's mask is made beforehand, and costs it no time. Two more tables time decoding and other small calls, and
+Stock's mask is made beforehand, and costs it no time. More tables time small calls, `decode_attention`, and
 the backends that torch has for a layer without a window.
 """
 
@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from gpu_timing import Call, cold_ms, peak_mib, row, wall_ms
+from gpu_timing import Call, cold_ms, copy_bytes_per_ms, graph_ms, peak_mib, row, wall_ms
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
@@ -101,6 +101,18 @@ def small_calls() -> None:
         row(batch, queries, keys, written, *(wall_ms(side, 50) for side in sides))
 
 
+def decoding() -> None:
+    """In a CUDA graph, with Qwen3-30B's heads and a cache that has room for 32,768 tokens or all that it holds."""
+    row("batch", "tokens", "torch's SDPA", "decode_attention", "share of a copy's bandwidth")
+    for batch, tokens in ((1, 256), (1, 8192), (1, 32768), (16, 8192), (64, 2048)):
+        q, position = random(batch, 32, 128), torch.tensor(tokens - 1, device="cuda")
+        keys, values = random(2, batch, 4, 32768 if batch == 1 else tokens, 128)
+        held = keys[:, :, :tokens], values[:, :, :tokens]
+        theirs = graph_ms(partial(F.scaled_dot_product_attention, q[:, :, None], *held, enable_gqa=True))
+        ours = graph_ms(partial(ops.decode_attention, q, None, None, keys, values, position))
+        row(batch, tokens, theirs, ours, f"{2 * held[0].nbytes / ours / copy_bytes_per_ms():.0%}")
+
+
 def backends(lengths: list[int]) -> None:
     """Causal attention with no sinks or window. cuDNN makes a plan for each new length, which the last column times."""
     row("length", "torch's backend", "forward", "both", "forward at a new length")
@@ -127,6 +139,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     prompts(lengths)
     small_calls()
+    decoding()
     backends(lengths)
 
 

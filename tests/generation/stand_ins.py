@@ -44,6 +44,8 @@ class Recording(TorchDispatchMode):
     def join(self):
         pass
 
+    follow = join
+
 
 def _addresses(values):
     """A graph goes on reading a weight's old memory after `weight.data = ...`."""

@@ -122,6 +122,13 @@ def test_beams(name, device, dtype, seen):
     assert_near(torch.stack(got.logits), torch.stack(expected.logits), dtype)
 
 
+def test_beams_with_a_large_cache_capture_only_once(device, dtype, seen, monkeypatch):
+    monkeypatch.setattr(shelf, "_MOST_SHARE", 0)
+    _, ours = pair("llama", device, dtype)
+    generate(ours, prompt(device), num_beams=2)
+    assert seen.captures == 1 and "its cache is large" in reason_of(ours)
+
+
 def test_a_callback_sees_the_cache_and_may_call_the_model(device, dtype, seen):
     (stock, ours), copies = pair("llama", device, dtype), []
     for model in (stock, ours):

@@ -124,7 +124,7 @@ def _time_in_turns(result: JobResult, work: Work, jobs: dict[str, Job], rounds: 
                     if (added := added_bytes()) is not None:
                         own.peaks.append(weights + added)
                     if side == OURS:
-                        result.notes = _not_native(model)
+                        result.notes = _not_native(model, replays=jobs[side].generates and device.type == "cuda")
                 own.warm_ups.append(1e3 * (warm - start))
                 own.times.append(1e3 * (end - warm))
     for side, own in turns.items():
@@ -158,8 +158,8 @@ def _profile(result: JobResult, work: Work, job: Job, top: int) -> None:
         profile.title += f", for {job.new_tokens} new tokens" * job.generates
 
 
-def _not_native(model: Any) -> list[str]:
-    rows = report(model)
+def _not_native(model: Any, *, replays: bool) -> list[str]:
+    rows = [row for row in report(model) if replays or not row.layer.endswith(".generate")]
     passed_over = (row for row in rows if row.reason not in ("", NO_KERNEL))
     notes = [f"{row.count} x {row.layer} ran stock code: {row.reason}" for row in passed_over]
     if not any(row.kernel for row in rows):

@@ -35,7 +35,7 @@ class Call:
         self.model, self._cache, self._remaining, self._keeps_cache = model, cache, remaining, keeps_cache
         self._most_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._calls = self._eager_steps = 0
-        self._is_refused = False
+        self._is_refused = self._was_wasted = False
         self._watch: Watch | None = None
         self._shelf: Shelf
         # While a step has the cache's contents:
@@ -85,7 +85,9 @@ class Call:
             step.twin.give_keys_back(self._cache, self._length, for_good=not is_kept)
             step.twin.copy_states(self._cache, back=True)
         if is_kept:
+            step.release()
             self._shelf.put(self._form, step)
+        self._was_wasted = not is_kept and self._has_room(step) and self._launches <= 1
 
     def _outputs(self) -> Any:
         assert self._step is not None
@@ -142,6 +144,8 @@ class Call:
         form, length = (of_inputs, caches.form_of(cache)), caches.length_of(cache)
         if reason := self._shelf.refusals.get(form, ""):
             raise UnreplayableError(reason)
+        if self._was_wasted:
+            raise UnreplayableError("its cache is large, and is used between the steps, as in beam search")
         _check_mask(inputs, length)
         _check_autocast(self.model)
         self._length, step = length or 0, self._shelf.take(form)
@@ -169,6 +173,8 @@ class Call:
 
     def _fill(self, step: Step, forward: Forward | None) -> None:
         """With `forward`, the step is captured too."""
+        if forward is None:
+            step.join()
         step.twin.take_keys(self._cache, self._length)
         if forward is not None:
             step.start_at(self._length)

@@ -106,9 +106,12 @@ class Graph(Generic[_T]):
 
     def launch(self) -> None:
         """After all that the current stream has been given, and beside what it is given until `join`."""
+        self.follow()
         with torch.cuda.device(self._device):
-            self._lane.stream.wait_stream(torch.cuda.current_stream())
             _check(_driver().cuGraphLaunch(self._executable, self._lane.handle))
+
+    def follow(self) -> None:
+        self._lane.stream.wait_stream(torch.cuda.current_stream(self._device))
 
     def join(self) -> None:
         torch.cuda.current_stream(self._device).wait_stream(self._lane.stream)

@@ -105,6 +105,10 @@ class Step:
         if (padding := self._inputs.get("attention_mask")) is not None:
             padding[:, length:] = True
 
+    def release(self) -> None:
+        """A later call may use another stream, and its `join` then waits for this one."""
+        self._graph.follow()
+
     def join(self) -> None:
         self._graph.join()
 

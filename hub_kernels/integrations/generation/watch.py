@@ -88,6 +88,8 @@ class Watch:
             name = type(module).__name__
             if "forward" in vars(module):
                 return f"a {name} has been given another forward, as with a device map"
+            if module._compiled_call_impl is not None:
+                return f"a {name} is compiled"
             if any(_is_foreign(hook) for hooks in _HOOKS for hook in getattr(module, hooks).values()):
                 return f"a {name} has hooks"
             if any(map(_is_foreign, filter(callable, vars(module).values()))):

@@ -13,7 +13,8 @@ __device__ __forceinline__ const T* row_of(const Weights& weights, int expert, i
   return static_cast<const T*>(weights.data) + expert * weights.expert_stride + row * weights.out_stride;
 }
 
-// One block makes one value of low[slot]. Every `share` slots have one row of the input.
+// One block makes one value of low[slot]. Every `share` slots have one row of the input. The projection that follows
+// starts once this has waited for that input, so it runs beside this, and waits only before it reads `low`.
 template <class T>
 __global__ void __launch_bounds__(kDownWarps* kWarpSize)
     decode_shrink(const T* input, int share, const LowRank term, const Choices choices, float* low) {
@@ -49,11 +50,11 @@ template <class T, int kRows, int kBatch>
 __global__ void __launch_bounds__(kUpWarps* kWarpSize)
     decode_up(const T* hidden, const Weights weights, const Choices choices, const Gate gate, const float* low,
               T* act) {
-  follow_previous_kernel();
+  if (!low) follow_previous_kernel();
   const int slots = choices.tokens * choices.top_k, depth = weights.in, width = weights.out / kRows;
   const int slot = blockIdx.x % slots, feature = blockIdx.x / slots * kUpWarps + threadIdx.x / kWarpSize;
   const int expert = expert_of(choices.ids[slot], weights.experts);
-  if (expert < 0) return;
+  if (expert < 0) return follow_previous_kernel();
   const T* input = hidden + int64_t(slot / int(choices.top_k)) * depth;
   const auto row = [&](int r) { return row_for(gate, width, feature, r); };
 
@@ -76,6 +77,7 @@ __global__ void __launch_bounds__(kUpWarps* kWarpSize)
       for (int r = 0; r < kRows; ++r) sums[r] += dot(widen<T>(values[i][r]), x);
     }
   }
+  if (low) follow_previous_kernel();
   const int ranks = weights.low_rank.b.sizes[1];
 #pragma unroll 1
   for (int rank = own_lane(); rank < ranks; rank += kWarpSize) {
@@ -116,7 +118,7 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
       }
     }
     // The last kernel has itself waited for all but act and low. So the first weights load during its tail.
-    if (base == 0) follow_previous_kernel();
+    if (base == 0 && !low) follow_previous_kernel();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (expert[i] < 0) continue;
@@ -127,6 +129,7 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
     }
   }
 
+  if (low) follow_previous_kernel();
   // The bias counts as one more rank. In the loop above, its registers would halve the blocks that an SM holds.
   const int ranks = weights.low_rank.b.sizes[1], terms = ranks + (weights.bias != nullptr);
 #pragma unroll 1
