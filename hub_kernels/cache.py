@@ -75,6 +75,28 @@ def entries(scope: str, kind: str) -> list[Entry]:
     return [entry for _, entry in sorted(found, reverse=True) if entry.kind == kind]
 
 
+def read_failure(scope: str = "") -> str | None:
+    """Why a scope, or any, can't be read whole. Whatever looks for entries passes over those that it can't read."""
+    return read_failure_under(root() / "kernels" / scope)
+
+
+def read_failure_under(folder: Path) -> str | None:
+    errors: list[OSError] = []
+    for parent, _, names in os.walk(folder, onerror=errors.append):
+        for name in names:
+            try:
+                os.close(os.open(os.path.join(parent, name), os.O_RDONLY | os.O_NONBLOCK))
+            except OSError as error:
+                errors.append(error)
+    for failure in errors:
+        if not isinstance(failure, FileNotFoundError | NotADirectoryError):
+            return (
+                f"cannot read {failure.filename} ({failure.strerror}). Let this user read the cache, as "
+                f"`chmod -R a+rX {settings.cache_folder()}` does, or set HUB_KERNELS_CACHE to another folder."
+            )
+    return None
+
+
 def read_entry(folder: Path) -> Entry:
     document = read_json(folder / ENTRY)
     check_format(document, folder / ENTRY)

@@ -1,13 +1,15 @@
 """Reads the symbol versions that a shared library needs from the system."""
 
 import re
-import struct
 from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+from elftools.elf.gnuversions import GNUVerNeedSection
 
 from ..errors import KernelError
 from ..formats.versions import Version, parse_version
 
-_VERSION_NEEDS = 0x6FFFFFFE  # SHT_GNU_verneed
 _MANYLINUX_2_28 = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
 
 
@@ -26,20 +28,9 @@ def is_manylinux(floors: dict[str, Version]) -> bool:
 
 
 def _needed_versions(library: Path) -> list[str]:
-    data = library.read_bytes()
-    if not data.startswith(b"\x7fELF\x02\x01"):
-        raise KernelError(f"expected {library} to be a 64-bit little-endian ELF library")
-    table, size, count = struct.unpack_from("<Q10xHH", data, 0x28)
-    sections = [struct.unpack_from("<4xI16xQ8xII", data, table + index * size) for index in range(count)]
-    names = []
-    for kind, need, link, needs in sections:
-        for _ in range(needs if kind == _VERSION_NEEDS else 0):
-            versions, first, next_need = struct.unpack_from("<2xH4xII", data, need)
-            version = need + first
-            for _ in range(versions):
-                name, next_version = struct.unpack_from("<8xII", data, version)
-                start = sections[link][1] + name
-                names.append(data[start : data.index(0, start)].decode())
-                version += next_version
-            need += next_need
-    return names
+    try:
+        with library.open("rb") as file:
+            sections = [one for one in ELFFile(file).iter_sections() if isinstance(one, GNUVerNeedSection)]
+            return [version.name for one in sections for _, versions in one.iter_versions() for version in versions]
+    except ELFError as error:
+        raise KernelError(f"expected {library} to be an ELF library: {error}") from error

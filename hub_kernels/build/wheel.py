@@ -13,6 +13,7 @@ from wheel.wheelfile import WheelFile
 from ..formats.documents import FORMAT, read_json, to_json
 from ..formats.filenames import INSTALL_FOLDER, RECORD_HEADER, distribution, source_name, wheel_version
 from ..formats.metadata import METADATA, files_under, read_build, to_record
+from ..formats.requirements import requirements
 from ..formats.versions import show
 from .elf import is_manylinux, symbol_floors
 from .manifest import MANIFEST
@@ -36,7 +37,9 @@ def write_wheel(folder: Path, out: Path) -> Path:
         f"{INSTALL_FOLDER}/{name}/{folder.name}/{file}": (folder / file).read_bytes() for file in files_under(folder)
     }
     # The description holds the build's record, so that a package index can serve it without the wheel.
-    files[f"{info}/METADATA"] = _headers(headers) + f"\n{RECORD_HEADER}{json.dumps(to_record(build))}\n".encode()
+    needs = b"".join(_headers({"Requires-Dist": requirement}) for requirement in requirements(build))
+    record = f"\n{RECORD_HEADER}{json.dumps(to_record(build))}\n".encode()
+    files[f"{info}/METADATA"] = _headers(headers) + needs + record
     files[f"{info}/WHEEL"] = _headers(
         {"Wheel-Version": "1.0", "Generator": "hub-kernels", "Root-Is-Purelib": "false", "Tag": tag}
     )

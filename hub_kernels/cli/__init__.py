@@ -10,7 +10,7 @@ from .bench import bench
 from .build import build
 from .demo import demo
 from .hub import index, publish
-from .install import install, lock
+from .install import export, install, lock
 from .new import new
 from .run import run
 from .status import cache_command, doctor, list_command
@@ -20,7 +20,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 # What follows the name of the program is its own, options too.
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for _command in (demo, new, build, publish, index, install, lock, list_command, doctor, verify, bench, cache_command):
+_for_authors = (new, build, publish, index)
+for _command in (demo, *_for_authors, install, export, lock, list_command, doctor, verify, bench, cache_command):
     app.command(_command.__name__.removesuffix("_command"))(_command)
 
 

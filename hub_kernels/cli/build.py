@@ -1,5 +1,7 @@
 """`hub-kernels build`."""
 
+import os
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -56,10 +58,12 @@ def build(
         with tempfile.TemporaryDirectory(prefix="hub-kernels-") as scratch:
             files.append(write_wheel(build_folder(plan, Path(scratch), verbose=verbose), out))
     files += [write_source_archive(source, out) for source in sources.values()]
+    commands = [shlex.join(["pip", "install", os.path.join(".", file)]) for file in files if file.suffix == ".whl"]
     if as_json:
-        print_json({"files": files})
+        print_json({"files": files, "pip": commands})
     else:
         print(*files, sep="\n")
+        typer.echo("\n  ".join(["To install a wheel:", *commands]), err=True)  # Standard output is the list of files.
 
 
 def _default_kernels() -> list[str]:

@@ -18,7 +18,7 @@ def publish(
     kernel: Annotated[str | None, typer.Option(help="Which kernel, if the folder holds several.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Publish wheels and their source to a Hub repo, in one commit."""
+    """Publish wheels and their source to a Hub repo, in one commit on its version branch."""
     from ..sources import HUB_SCHEME
     from ..sources.publish import publish as publish_release
 
@@ -38,7 +38,11 @@ def index(folder: Folder, as_json: Json = False) -> None:
     from ..sources.static_index import write_index
 
     projects = write_index(folder)
+    with_wheels = [name for name, files in projects.items() if files[0].endswith(".whl")]
+    commands = [f"pip install --index-url URL/simple/ {name}" for name in with_wheels]
     if as_json:
-        print_json({"index": folder / "simple", "projects": projects})
+        print_json({"index": folder / "simple", "projects": projects, "pip": commands})
     else:
         print(f"Indexed {sum(map(len, projects.values()))} files. Serve {folder}, and use its /simple/ as a source.")
+        if commands:
+            print("Or, with its address as URL and torch installed:", *commands, sep="\n  ")

@@ -35,6 +35,7 @@ def list_command(as_json: Json = False) -> None:
         with suppress(KernelError):  # `verify` reports these.
             reports.append(build_report(read_build(folder), folder, origin))
     print_reports(reports, as_json=as_json)
+    _check_cache_was_read()
 
 
 def doctor(
@@ -56,6 +57,7 @@ def doctor(
         "ninja": _or_reason(toolchain.find_ninja),
         "cache": str(settings.cache_folder()),
         "sources": ", ".join(map(without_secrets, settings.sources())) or None,
+        "stand-ins": ", ".join(f"{repo}={kernel}" for repo, kernel in settings.stand_ins().items()) or None,
         "lock": settings.lock_file(),
     }
     outlook = {}
@@ -93,10 +95,16 @@ def cache_command(
     total = _size(cache.root())
     if as_json:
         print_json({"path": settings.cache_folder(), "bytes": total, "freed": before - total, "contents": rows})
-        return
-    print_reports(rows, as_json=False)
-    freed = f", after freeing {(before - total) / 1e6:.1f} MB" if prune or older_than is not None else ""
-    print(f"{total / 1e6:.1f} MB in {settings.cache_folder()}{freed}")
+    else:
+        print_reports(rows, as_json=False)
+        freed = f", after freeing {(before - total) / 1e6:.1f} MB" if prune or older_than is not None else ""
+        print(f"{total / 1e6:.1f} MB in {settings.cache_folder()}{freed}")
+    _check_cache_was_read()
+
+
+def _check_cache_was_read() -> None:
+    if failure := cache.read_failure():
+        raise KernelError(f"this report leaves out part of the cache: {failure}")
 
 
 def _prune(older_than_days: float | None) -> None:
@@ -105,7 +113,9 @@ def _prune(older_than_days: float | None) -> None:
     oldest_kept = 0.0 if older_than_days is None else time.time() - older_than_days * _SECONDS_A_DAY
     for scope in cache.scopes():
         kept = set()
-        for folder in sorted(cache.entry_folders(scope), key=lambda path: -path.stat().st_mtime_ns):
+        # An entry that this user can't read is not damaged, and may serve its owner.
+        readable = [folder for folder in cache.entry_folders(scope) if not cache.read_failure_under(folder)]
+        for folder in sorted(readable, key=lambda path: -path.stat().st_mtime_ns):
             role = _role(folder) if folder.stat().st_mtime >= oldest_kept else None
             if role is None or role in kept:
                 cache.remove(folder)

@@ -55,6 +55,8 @@ def _digests(requests: list[Request] | None) -> Iterator[Report]:
             folder for one in requests for folder in (installed_builds(one.name) if one.by_name else one.folders)
         ]
         scopes = [one.scope for one in requests if one.scope]
+    for failure in filter(None, map(cache.read_failure, scopes if requests else [""])):
+        yield {"check": "access to the cache", "result": "failed", "detail": failure}
     for folder in folders:
         yield _checked(f"digest of {folder}", partial(verify_build, folder))
     for folder in (folder for scope in scopes for folder in cache.entry_folders(scope)):

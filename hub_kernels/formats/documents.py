@@ -1,7 +1,8 @@
 """The one place where TOML and JSON are read and written."""
 
+import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ MAX_DOCUMENT_BYTES = 16 << 20
 FORMAT = 1  # The version of every format of ours. docs/formats.md describes them.
 
 Document = dict[str, Any]
+
+
+class TooLarge(KernelError):
+    """A document is over the limit."""
 
 
 def read_toml(path: Path) -> Document:
@@ -52,17 +57,32 @@ def fields_of(where: object) -> Iterator[None]:
 
 def read_document(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise KernelError(f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+        check_document_size(path, path.stat().st_size)
         return path.read_bytes()
     except OSError as error:
         raise KernelError(f"cannot read {path}: {error.strerror}") from error
 
 
+def join_document(chunks: Iterable[bytes], where: object) -> bytes:
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        check_document_size(where, len(data))
+    return bytes(data)
+
+
+def check_document_size(where: object, size: int) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        raise TooLarge(f"{where} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+
+
+def to_text(data: bytes, errors: str = "strict") -> str:
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
 def _parse(data: bytes, loads: Callable[[str], Any], where: object) -> Document:
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:
-        document = loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        document = loads(to_text(data))
     except UnicodeDecodeError as error:
         raise KernelError(f"{where} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:

@@ -1,9 +1,10 @@
 """The names of wheels and source archives, from which most can be refused without being opened."""
 
 import re
+from collections.abc import Sequence
 
-from .archs import parse_arch
-from .variants import Build, Variant, compact
+from .archs import Arch, parse_arch
+from .variants import Build, Machine, Variant, compact
 from .versions import Version, parse_release, show
 
 INSTALL_FOLDER = "hub_kernels_builds"
@@ -27,10 +28,25 @@ def distribution(build: Build) -> str:
     return prefix(build.name) + "_".join([build.variant.backend_tag, *(arch.tag for arch in build.archs)])
 
 
-def is_distribution_of(name: str | None, text: str) -> bool:
+def is_distribution_of(name: str | None, text: str, backend: str | None = None) -> bool:
     """Is this the name of a distribution, or of the source archive, of this kernel? None stands for any."""
     kernel = prefix(name) if name else r"hub_kernels_\w+_"
-    return bool(re.fullmatch(kernel + r"(?:[a-z]+|cu\d+(?:_sm\w+)+)", text.lower().replace("-", "_")))
+    plain = f"{re.escape(backend)}|universal|source" if backend else "[a-z]+"
+    with_archs = r"|cu\d+(?:_sm\w+)+" if backend in (None, "cuda") else ""
+    return bool(re.fullmatch(f"{kernel}(?:{plain}{with_archs})", text.lower().replace("-", "_")))
+
+
+def likely_distributions(name: str, machine: Machine | None, release_archs: Sequence[Arch]) -> list[str]:
+    """The projects that may serve a machine, or any: wheels for the release archs, or for its GPU alone."""
+    tags = [*([machine.backend] if machine else ["cpu", "cuda"]), "source"]
+    arch_sets = [*([arch] for arch in release_archs), sorted(release_archs)]
+    cudas: list[Version] = [] if machine else [(major, minor) for major in (12, 13) for minor in range(10)]
+    if machine and machine.cuda and (gpu := machine.gpu):
+        cudas = [(machine.cuda[0], minor) for minor in range(machine.cuda[1] + 1)]
+        arch_sets += [[Arch(gpu)], [Arch(gpu, "a")], [Arch(gpu, ptx=True)], [Arch((gpu[0], 0))]]
+        arch_sets = [archs for archs in arch_sets if any(arch.runs_on(gpu) for arch in archs)]
+    tags += ["_".join([f"cu{compact(cuda)}", *(arch.tag for arch in archs)]) for cuda in cudas for archs in arch_sets]
+    return [(prefix(name) + tag).replace("_", "-") for tag in dict.fromkeys(tags)]
 
 
 def wheel_version(build: Build) -> str:

@@ -65,6 +65,7 @@ def from_metadata(metadata: Document, folder_name: str, where: object) -> Build:
             content_hash=content_hash(metadata["digest"]["files"]) if metadata.get("digest") else "",
             python_depends=tuple(map(str, metadata.get("python-depends", ()))),
             kernel_depends=tuple(str(entry["repo-id"]) for entry in metadata.get("kernel-depends", ())),
+            kernels_minver=parse_version(metadata.get("kernels-minver") or "0"),
         )
 
 

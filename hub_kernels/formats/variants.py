@@ -62,9 +62,11 @@ class Build(NamedTuple):
     content_hash: str = ""
     python_depends: tuple[str, ...] = ()
     kernel_depends: tuple[str, ...] = ()
+    kernels_minver: Version = ()  # the oldest of Hugging Face's loaders that reads it rightly
 
 
 UNIVERSAL = Variant("noarch", "universal")
+_KERNELS_VERSION = (0, 19, 3)  # We read builds as this version of Hugging Face's loader does.
 
 _NOARCH = re.compile(r"torch-(?P<backend>[a-z]+)")
 _ABI = r"(?:-(?P<abi>cxx11|cxx98))?"
@@ -107,6 +109,9 @@ def parse_variant(name: str) -> Variant | None:
 def misfit(build: Build, machine: Machine) -> str | None:
     """Why this build cannot run on this machine, or None if it can."""
     variant = build.variant
+    if build.kernels_minver > _KERNELS_VERSION:
+        needed, known = show(build.kernels_minver), show(_KERNELS_VERSION)
+        return f"needs kernels {needed}, and we read the formats of {known}. Upgrade hub-kernels."
     if variant.backend not in (machine.backend, "universal"):
         return f"built for {variant.backend}, not {machine.backend}"
     if variant.kind == "noarch":

@@ -1,6 +1,7 @@
 """Finds and loads kernels, and remembers what this process has loaded."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -73,7 +74,7 @@ def get_kernel(
     with locks.working():
         machine = this_machine(device)
         request = make_request(name, machine, version=version, revision=revision, trust_remote_code=trust_remote_code)
-        outcome = _outcome(request, version)
+        outcome = outcome_of(request, version)
     if isinstance(outcome, KernelError):
         raise outcome.with_traceback(None)
     return outcome.module
@@ -129,14 +130,20 @@ def loaded() -> list[LoadedKernel]:
     return list(records.values())
 
 
-def _outcome(request: Request, version: int | str | None) -> Resolution | KernelError:
+def outcome_of(
+    request: Request, version: int | str | None, load: Callable[[Search], Resolution] = Search.load
+) -> Resolution | KernelError:
     switches = (settings.jit(), settings.disabled(), settings.strict(), settings.offline(), settings.cache_folder())
     asked = (version, request.query.revision, request.scope, request.archs, request.sources, request.trusted)
-    key = (request.name, request.machine, (*switches, *asked, repr(request.pin)))
+    key = (
+        request.stands_for or request.name,
+        request.machine,
+        (request.name, load, *switches, *asked, repr(request.pin)),
+    )
     with locks.thread_lock(key):
         if key not in _outcomes:
             try:
-                _outcomes[key] = _watched(Search(request).load())
+                _outcomes[key] = _watched(load(Search(request)))
             except KernelError as error:
                 _outcomes[key] = error
         return _outcomes[key]

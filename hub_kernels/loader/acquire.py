@@ -11,7 +11,7 @@ from ..formats.metadata import to_record, verify_build
 from ..formats.variants import misfit, rank
 from ..formats.versions import Version, show
 from ..sources import HUB_SCHEME, open_shelf
-from ..sources.shelf import Shelf, without_secrets
+from ..sources.shelf import Shelf, how_to_trust, without_secrets
 from .candidates import Candidate, Found, entry_refusal
 from .request import Request
 
@@ -64,9 +64,9 @@ class Acquirer:
         if not (self.request.trusted or settings.offline() or self._trusted_publisher):
             raise KernelError(
                 f"{self.request.repo} holds code that would run on this machine, and its publisher is not trusted. "
-                f"If you trust it, pass trust_remote_code=True, add {source} to HUB_KERNELS_SOURCES, or lock it."
+                + how_to_trust(self.request.repo)
             )
-        self.shelves.append(open_shelf(source, query))
+        self.shelves.append(open_shelf(source, query._replace(kernel_repo_only=not self.request.trusted)))
         return self.shelves[-1]
 
     def open_unopened(self) -> None:

@@ -12,12 +12,11 @@ from ..build.source import ops_module_text
 from ..bytecode import Compiled, read_bytecode
 from ..errors import KernelError
 from ..formats.metadata import hash_of
+from ..formats.requirements import package_and_module
 from ..formats.variants import Build
 from ..locks import thread_lock
 from .finder import package_start, serve
 
-# The modules that Hugging Face's closed list of python-depends stands for.
-_DEPENDENCY_MODULES = {"nvidia-cutlass-dsl": "cutlass", "tvm-ffi": "tvm_ffi", "onednn": None}
 _content_hashes: dict[str, str] = {}
 _unfinished: dict[str, int] = {}  # a package that is being imported -> the process that began it
 
@@ -62,9 +61,9 @@ def _check_dependencies(build: Build) -> None:
     if build.kernel_depends:
         raise KernelError(f"kernel-depends is not supported, and it needs {', '.join(build.kernel_depends)}")
     for dependency in build.python_depends:
-        module = _DEPENDENCY_MODULES.get(dependency, dependency.replace("-", "_"))
+        package, module = package_and_module(dependency)
         if module and not (module.isidentifier() and importlib.util.find_spec(module)):
-            raise KernelError(f"it needs the Python package {dependency}, which is not installed")
+            raise KernelError(f"it needs the Python package {package}, which is not installed")
 
 
 def _locations(build: Build, folder: Path) -> list[Path]:

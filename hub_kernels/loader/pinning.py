@@ -2,17 +2,21 @@
 
 from .. import cache
 from ..build.plan import SUPPORTED_BACKENDS
-from ..errors import KernelError
+from ..errors import KernelError, announce
 from ..formats.lockfile import Pin
 from ..formats.metadata import verify_build
 from ..sources.folder import installed_builds
-from ..sources.shelf import NoSuchVersion, Shelf, without_secrets
+from ..sources.shelf import BadMetadata, NoSuchVersion, Shelf, without_secrets
 from .acquire import Acquirer
 from .request import Request
 
 
 def make_pin(request: Request) -> Pin:
     """The newest wanted version, with the hashes of all its builds: for every machine, not just this one."""
+    if request.stands_for:
+        cure = f"Lock {request.name} instead." if request.by_name else "A path can't be locked."
+        raise KernelError(f"cannot lock {request.stands_for}: {request.name} stands for it. {cure}")
+    request = request._replace(query=request.query._replace(machine=None))
     acquirer = Acquirer(request)
     for source in request.sources:
         try:
@@ -35,8 +39,11 @@ def make_pin(request: Request) -> Pin:
         f"installed {label}": build.content_hash for label, build in installed.items() if build.version == version
     }
     for shelf in reversed(shelves):
-        names = [name for name, build in shelf.builds.items() if build.version == version]
-        builds |= {name: _content_hash(shelf, name) for name in names}
+        for name in (name for name, build in shelf.builds.items() if build.version == version):
+            try:
+                builds[name] = _content_hash(shelf, name)
+            except BadMetadata as error:
+                announce(f"the lock leaves out {name}, which can't be loaded: {error}")
     on_hub = next((shelf for shelf in shelves if shelf.repo), None)
     pin = Pin(version, builds, {}, *((on_hub.repo, on_hub.commit) if on_hub else ()))
 
@@ -48,6 +55,8 @@ def make_pin(request: Request) -> Pin:
         kernel, _ = acquirer.source("universal")
         backends = [backend for backend in SUPPORTED_BACKENDS if backend in kernel.manifest.backends]
         pin.sources.update({backend: kernel.hash(backend) for backend in (*backends, "universal")})
+    if not (pin.builds or pin.sources):
+        raise KernelError(f"cannot lock {request.name}: none of its builds can be loaded")
     return pin
 
 

@@ -38,6 +38,7 @@ class Request(NamedTuple):
     pin: Pin | None = None
     by_name: bool = False
     shipped: Source | None = None  # what hub-kernels has under this name, even if another version is wanted
+    stands_for: str = ""  # the Hub id that was asked for, if the project has put this kernel in its place
 
     @property
     def target_gpu(self) -> str:
@@ -102,14 +103,20 @@ def make_request(
     if not isinstance(name, str | os.PathLike):
         raise KernelError(f'expected a kernel\'s name, "org/repo" or a path, got {name!r}')
     major = re.fullmatch(r"v?(\d+)[\d.]*", str(version))
-    query = Query(None, matcher(version), int(major[1]) if major else None, revision)
+    query = Query(None, matcher(version), int(major[1]) if major else None, revision, machine)
     request = Request(os.fspath(name), "", query, machine, jit_archs(machine))
     if is_path(name):
-        return _for_path(request, Path(name).expanduser().resolve())
+        return _for_path(request, Path(name).expanduser().resolve(), version)
     request = request._replace(name=canonical(name), sources=settings.sources() if sources is None else sources)
     if use_lock and (lock := settings.lock_file()):
         request = request._replace(pin=read_lock(lock).get(request.name))
     if REPO.fullmatch(request.name):
+        if stand_in := _stand_in(request):
+            try:
+                other = make_request(stand_in, machine, version=version, sources=request.sources, use_lock=use_lock)
+            except KernelError as error:
+                raise KernelError(f"cannot use the stand-in for {request.name}: {error}") from None
+            return other._replace(stands_for=request.name)
         return _for_repo(request, trust_remote_code)
     if not NAME.fullmatch(request.name):
         raise KernelError(f'expected a kernel\'s name such as "moe", "org/repo" or a path, got {name!r}')
@@ -125,6 +132,31 @@ def canonical(name: Name) -> str:
         return str(Path(name).expanduser().resolve())
     text = str(name).removeprefix(HUB_SCHEME)
     return text if "/" in text else text.replace("_", "-")
+
+
+def scope_of(repo: str) -> str:
+    return repo.replace("/", "@")
+
+
+def is_among(repo: str, sources: tuple[str, ...]) -> bool:
+    return HUB_SCHEME + repo in (source.rstrip("/") for source in sources)
+
+
+def has_stand_in(repo: str) -> bool:
+    return any(key.partition("@")[0] == repo for key in settings.stand_ins())
+
+
+def _stand_in(request: Request) -> Name | None:
+    """Once a Hub id has a stand-in, the Hub is never asked for it."""
+    repo, revision = request.name, request.query.revision
+    if not has_stand_in(repo):
+        return None
+    if request.pin:
+        raise KernelError(f"{repo} is locked and has a stand-in too. Take it out of the lock file or the stand-ins.")
+    key = f"{repo}@{revision}" if revision else repo
+    if (stand_in := settings.stand_ins().get(key)) is None:
+        raise KernelError(f'{repo} has a stand-in, but not for the revision that was asked for. Add one for "{key}".')
+    return stand_in
 
 
 def _for_name(request: Request, *, any_version: bool) -> Request:
@@ -156,17 +188,15 @@ def _for_shipped(query: Query, shipped: Version, pin: Pin | None, *, any_version
 def _for_repo(request: Request, trust_remote_code: bool) -> Request:
     if not isinstance(trust_remote_code, bool):
         raise KernelError(f"expected trust_remote_code to be True or False, got {trust_remote_code!r}")
-    address = HUB_SCHEME + request.name
-    configured = address in (source.rstrip("/") for source in request.sources)
     return request._replace(
-        scope=request.name.replace("/", "@"),
-        sources=(address,),
+        scope=scope_of(request.name),
+        sources=(HUB_SCHEME + request.name,),
         repo=request.name,
-        trusted=trust_remote_code or configured or request.pin is not None,
+        trusted=trust_remote_code or is_among(request.name, request.sources) or request.pin is not None,
     )
 
 
-def _for_path(request: Request, path: Path) -> Request:
+def _for_path(request: Request, path: Path, wanted: int | str | None) -> Request:
     if request.query.revision:
         raise KernelError(f"a revision belongs to a Hub repo, and {path} is a path")
     if not path.exists():
@@ -175,7 +205,7 @@ def _for_path(request: Request, path: Path) -> Request:
     if (path / MANIFEST).is_file():
         source = Source(path)
         if not request.query.accepts(source.version):
-            raise KernelError(f"{path} holds version {show(source.version)}, which was not asked for")
+            raise KernelError(f"{path} holds version {show(source.version)}, and {wanted} was asked for")
         query = request.query._replace(accepts=lambda version: version == source.version)
         return request._replace(scope=f"{source.name}.local", query=query, source=source)
     if folders := variant_folders(path):

@@ -26,7 +26,8 @@ class Trail:
     """What became of each candidate."""
 
     def __init__(self, request: Request) -> None:
-        self.heading = f"{request.name} on {request.machine}"
+        name = f"{request.name}, which stands for {request.stands_for}," if request.stands_for else request.name
+        self.heading = f"{name} on {request.machine}"
         self.refused: list[tuple[str, str]] = []
         self.taken: str | None = None
 
@@ -120,6 +121,8 @@ class Search:
         if not refresh:
             yield from in_place(request, installed_folders(request), "installed")
             yield from cached.first_choices()
+        if failure := cache.read_failure(request.scope):
+            yield Candidate("the cache", "cache", failure)
         has_work = acting and (request.sources or (settings.jit() and request.source))
         with cache.one_at_a_time(request.scope) if has_work else nullcontext():
             if not refresh:

@@ -1,5 +1,6 @@
 """Where builds come from: installed wheels, folders, Hub repos and package indexes."""
 
+import os
 from pathlib import Path
 
 from .. import settings
@@ -18,9 +19,8 @@ def open_shelf(source: str, query: Query) -> Shelf:
     if not source.startswith((HUB_SCHEME, "http://", "https://")):
         raise KernelError("expected a folder, hf://org/repo or the http(s) URL of a package index")
     if settings.offline():
-        raise KernelError(
-            "HF_HUB_OFFLINE is set, and the cache has nothing that fits. Run `hub-kernels install` online."
-        )
+        variable = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
+        raise KernelError(f"{variable} is set, and the cache has nothing that fits. Run `hub-kernels install` online.")
     if source.startswith(HUB_SCHEME):
         from .hub import open_repo
 

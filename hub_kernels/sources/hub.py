@@ -1,18 +1,22 @@
 """Hub repos: ours, which hold wheels and an index, and those of Hugging Face's builder."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from huggingface_hub import HfApi
 
 from ..errors import KernelError
 from ..formats.archives import check_download_size, check_relative, check_size
-from ..formats.documents import MAX_DOCUMENT_BYTES, parse_json
+from ..formats.documents import parse_json
 from ..formats.metadata import METADATA, from_metadata, from_record, is_bytecode
 from ..formats.variants import UNIVERSAL, Build, parse_variant
 from ..locks import waiting
-from .hub_client import Repo, find_repo, get_json, hub_errors
+from .hub_client import Repo, find_repo, hub_errors
 from .repo_index import INDEX, RepoIndex, path_in_repo, read_index
-from .shelf import NoSuchVersion, Query, Shelf
-from .transfer import check_download, status_of
+from .shelf import BadMetadata, NoSuchVersion, Query, Shelf, how_to_trust
+from .transfer import check_download, patiently, status_of
 
 _PARALLEL_DOWNLOADS = 8
 
@@ -21,6 +25,11 @@ def open_repo(repo_id: str, query: Query) -> Shelf:
     """The revision that was asked for, or else the newest version branch that has a wanted version."""
     with hub_errors(f"read {repo_id} on the Hub"):
         repo, majors = find_repo(repo_id)
+        if query.kernel_repo_only and repo.type != "kernel":
+            raise KernelError(
+                f"{repo_id} is a {repo.type} repo, and trust in its publisher covers kernel repos alone. "
+                + how_to_trust(repo_id)
+            )
         if query.revision:
             commit = repo.commit_of(query.revision)
             return _open_commit(repo, commit, None, query)
@@ -36,12 +45,12 @@ def open_repo(repo_id: str, query: Query) -> Shelf:
 def is_trusted_publisher(repo_id: str) -> bool:
     with hub_errors(f"ask the Hub about the publisher of {repo_id}"):
         try:
-            overview = get_json(f"organizations/{repo_id.partition('/')[0]}/overview")
+            overview = patiently(lambda: HfApi().get_organization_overview(repo_id.partition("/")[0]))
         except Exception as error:
-            if status_of(error) in (401, 404):  # A person, not an organization.
+            if status_of(error) == 404:  # A person, not an organization.
                 return False
             raise
-        return overview.get("trustedKernelPublisher") is True
+        return getattr(overview, "trustedKernelPublisher", None) is True
 
 
 def _open_commit(repo: Repo, commit: str, major: int | None, query: Query) -> Shelf:
@@ -51,6 +60,14 @@ def _open_commit(repo: Repo, commit: str, major: int | None, query: Query) -> Sh
     return shelf
 
 
+@contextmanager
+def _of_one_build() -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise BadMetadata(str(error)) from None
+
+
 class WheelShelf(Shelf):
     def __init__(self, repo: Repo, index: RepoIndex, query: Query) -> None:
         super().__init__()
@@ -58,12 +75,13 @@ class WheelShelf(Shelf):
         self.add_files(index.files, query)
 
     def describe(self, filename: str) -> Build:
-        return from_record(self._files[filename].get("build", {}), f"{filename} in {INDEX}")
+        with _of_one_build():
+            return from_record(self._files[filename].get("build", {}), f"{filename} in {INDEX}")
 
     def fetch(self, filename: str, workspace: Path) -> Path:
-        check_download_size(filename, self._files[filename]["size"])
+        check_download_size(filename, size := self._files[filename]["size"])
         with hub_errors(f"download {filename}"):
-            path = self._repo.download(self.commit, path_in_repo(filename), workspace / "download")
+            path = self._repo.download(self.commit, path_in_repo(filename), size, workspace / "download")
         return check_download(path, self._files[filename]["sha256"])
 
 
@@ -79,7 +97,7 @@ class VariantShelf(Shelf):
         self.unsupported = [name for name in names if name not in variants]
         kernel = Build("", (major or 0, 0, 0), UNIVERSAL)
         if variants and (query.name or major is None):  # Only the metadata says which kernel and version this is.
-            kernel = self.describe(next(iter(variants)))
+            kernel = self._first_described(list(variants))
         if query.names(kernel.name):
             self.builds = {name: Build(kernel.name, kernel.version, variant) for name, variant in variants.items()}
 
@@ -87,11 +105,19 @@ class VariantShelf(Shelf):
         if filename not in self._described:
             path = f"build/{filename}/{METADATA}"
             with hub_errors(f"read {path}"):
-                data = self._repo.read(self.commit, path, MAX_DOCUMENT_BYTES)
+                data = self._repo.read(self.commit, path)
             if data is None:
-                raise KernelError(f"the repo has no {path}")
-            self._described[filename] = from_metadata(parse_json(data, path), filename, path)
+                raise BadMetadata(f"the repo has no {path}")
+            with _of_one_build():
+                self._described[filename] = from_metadata(parse_json(data, path), filename, path)
         return self._described[filename]
+
+    def _first_described(self, variants: list[str]) -> Build:
+        """A repo keeps the variants of older builders, whose metadata may lack fields."""
+        for name in variants[:-1]:
+            with suppress(BadMetadata):
+                return self.describe(name)
+        return self.describe(variants[-1])
 
     def fetch(self, filename: str, workspace: Path) -> Path:
         folder = f"build/{filename}"
@@ -102,7 +128,8 @@ class VariantShelf(Shelf):
             for path in sizes:
                 check_relative(path, self.repo)
             with waiting(), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-                list(pool.map(lambda path: self._repo.download(self.commit, path, workspace / "download"), sizes))
+                into = workspace / "download"
+                list(pool.map(lambda path: self._repo.download(self.commit, path, sizes[path], into), sizes))
         return workspace / "download" / folder
 
     def fetch_build(self, filename: str, workspace: Path) -> Path:

@@ -1,8 +1,8 @@
-"""Publishes a release to a Hub repo, in one commit on its version branch."""
+"""Publishes a release to a Hub repo, in one commit on its version branch, and shows its card on `main`."""
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +15,11 @@ from ..formats.filenames import parse_source_name
 from ..formats.metadata import files_under, from_record
 from ..formats.variants import UNIVERSAL, Build
 from ..formats.versions import Version, show
+from .card import CARD, card, may_replace, sealed
 from .hub_client import REPO_TYPES, Repo, check_repo_id, hub_errors
 from .release import Release, read_release
 from .repo_index import INDEX, RepoIndex, path_in_repo, read_index
-from .transfer import retrying, status_of
+from .transfer import Result, patiently, status_of
 
 _ATTEMPTS = 4  # Jobs that publish side by side move the branch under each other.
 _BRANCH_MOVED = 412
@@ -43,19 +44,26 @@ def publish(
         release = read_release(folder, Path(scratch), kernel)
         with hub_errors(f"publish to {repo_id}"), _kernel_commits_allowed():
             _create(repo, f"v{release.major}", private=private)
-            for _ in range(_ATTEMPTS - 1):
-                try:
-                    return _commit(repo, release)
-                except Exception as error:
-                    if status_of(error) != _BRANCH_MOVED:
-                        raise
-            return _commit(repo, release)
+            published = _on_a_moving_branch(lambda: _commit(repo, release))
+    with hub_errors(f"put the card on main, though {published.branch} is published"), _kernel_commits_allowed():
+        _on_a_moving_branch(lambda: _show_card(repo, release.major))
+    return published
+
+
+def _on_a_moving_branch(commit: Callable[[], Result]) -> Result:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return commit()
+        except Exception as error:
+            if status_of(error) != _BRANCH_MOVED:
+                raise
+    return commit()
 
 
 def _create(repo: Repo, branch: str, *, private: bool) -> None:
     api = HfApi()
     try:
-        retrying(lambda: api.create_repo(repo.id, repo_type=repo.type, private=private or None, exist_ok=True))
+        patiently(lambda: api.create_repo(repo.id, repo_type=repo.type, private=private or None, exist_ok=True))
     except Exception as error:
         if status_of(error) not in (401, 403):
             raise
@@ -63,9 +71,9 @@ def _create(repo: Repo, branch: str, *, private: bool) -> None:
             f"the Hub refuses to create the {repo.type} repo {repo.id}. Set HF_TOKEN to a token that may write there. "
             "Kernel repos also need the Hub's approval; without it, use --repo-type model."
         ) from None
-    if private and not api.repo_info(repo.id, repo_type=repo.type).private:
+    if private and not patiently(lambda: api.repo_info(repo.id, repo_type=repo.type)).private:
         raise KernelError(f"{repo.id} exists and is public, so nothing was published. Make it private first.")
-    retrying(lambda: api.create_branch(repo.id, branch=branch, repo_type=repo.type, exist_ok=True))
+    patiently(lambda: api.create_branch(repo.id, branch=branch, repo_type=repo.type, exist_ok=True))
 
 
 def _commit(repo: Repo, release: Release) -> Published:
@@ -88,7 +96,7 @@ def _commit(repo: Repo, release: Release) -> Published:
         contents |= {f"build/{variant}/{name}": folder / name for name in files_under(folder)}
         present = repo.tree(parent, f"build/{variant}", recursive=True)
         stale += [path for path, size in present.items() if size is not None and path not in contents]
-    contents |= {INDEX: index.to_json(), "README.md": _card(repo, index, release.major).encode()}
+    contents |= {INDEX: index.to_json(), CARD: card(repo.id, index.name, release.major, _wheels(index).values())}
     commit = HfApi().create_commit(
         repo.id,
         [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*item) for item in contents.items())],
@@ -99,6 +107,23 @@ def _commit(repo: Repo, release: Release) -> Published:
         parent_commit=parent,
     )
     return Published(repo.id, branch, commit.oid, added, notes)
+
+
+def _show_card(repo: Repo, major: int) -> None:
+    """The Hub shows the card of `main`, which follows the newest version branch until someone edits it."""
+    parent, majors = repo.commit_of("main"), repo.majors()
+    if major != max(majors) or not (index := read_index(repo, majors[major])):
+        return
+    text, present = sealed(card(repo.id, index.name, major, _wheels(index).values())), repo.read(parent, CARD)
+    if text != present and may_replace(present):
+        HfApi().create_commit(
+            repo.id,
+            [CommitOperationAdd(CARD, text)],
+            commit_message=f"Show the card of v{major}",
+            repo_type=repo.type,
+            revision="main",
+            parent_commit=parent,
+        )
 
 
 def _new_files(index: RepoIndex, release: Release) -> list[str]:
@@ -162,24 +187,6 @@ def _notes(index: RepoIndex, builds: dict[str, Build]) -> list[str]:
     if not any((archive := parse_source_name(name)) and archive[1] >= newest for name in index.files):
         notes.append("There is no source archive, so a machine that no wheel fits cannot build the kernel.")
     return notes
-
-
-def _card(repo: Repo, index: RepoIndex, major: int) -> str:
-    builds = _wheels(index)
-    rows = [
-        f"| {show(build.version)} | `{build.variant}` | {show_archs(build.archs)} | {show(build.glibc or ())} |"
-        for build in sorted(builds.values(), key=lambda build: (build.version, str(build.variant), build.archs))
-    ]
-    lines = [
-        *("---", "tags:", "- kernels", "- hub-kernels", "---", ""),
-        *(f"# {index.name}", ""),
-        "A PyTorch kernel. hub-kernels fetches the wheel that fits the machine, or else builds the source.",
-        *("", "```python", "import hub_kernels", ""),
-        f'kernel = hub_kernels.get_kernel("{repo.id}", version={major}, trust_remote_code=True)',
-        *("```", ""),
-        *("| Version | Variant | GPU archs | glibc |", "|---|---|---|---|", *rows, ""),
-    ]
-    return "\n".join(lines)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..formats.documents import FORMAT, MAX_DOCUMENT_BYTES, Document, check_format, fields_of, parse_json, to_json
+from ..formats.documents import FORMAT, Document, check_format, fields_of, parse_json, to_json
 from ..formats.filenames import parse_source_name
 from .hub_client import Repo
 
@@ -23,7 +23,7 @@ def path_in_repo(filename: str) -> str:
 
 
 def read_index(repo: Repo, commit: str) -> RepoIndex | None:
-    if (data := repo.read(commit, INDEX, MAX_DOCUMENT_BYTES)) is None:
+    if (data := repo.read(commit, INDEX)) is None:
         return None
     document = parse_json(data, INDEX)
     check_format(document, INDEX)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import KernelError
 from ..formats.filenames import parse_source_name, parse_wheel_name
-from ..formats.variants import Build
+from ..formats.variants import Build, Machine
 from ..formats.versions import Version
 
 REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -18,11 +18,17 @@ class NoSuchVersion(KernelError):
     """A source answered, and has no wanted version of the kernel."""
 
 
+class BadMetadata(KernelError):
+    """One build can never load. The others of its source may."""
+
+
 class Query(NamedTuple):
     name: str | None  # None takes whichever kernel the source holds
     accepts: Callable[[Version], bool]
     major: int | None = None  # if only one will do
     revision: str | None = None
+    machine: Machine | None = None  # if builds for others are of no use
+    kernel_repo_only: bool = False  # Trust in a publisher covers no other type of repo.
 
     def names(self, name: str) -> bool:
         return self.name is None or self.name == name
@@ -75,3 +81,7 @@ class Shelf(ABC):
 def without_secrets(text: str) -> str:
     """Leave out the user, password and query of every URL."""
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^\s/]*@", "://", text))
+
+
+def how_to_trust(repo: str) -> str:
+    return f"If you trust it, pass trust_remote_code=True, add hf://{repo} to HUB_KERNELS_SOURCES, or lock it."

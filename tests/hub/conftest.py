@@ -6,13 +6,14 @@ from hypothesis import HealthCheck, settings
 
 from hub_kernels import loader
 from hub_kernels.build import workspace
-from hub_kernels.sources import hub_client, index, transfer
+from hub_kernels.sources import transfer
 
 from ..harness import HUNG_SECONDS
 from .fixtures import cli, write_kernel
 from .servers import FileServer, Hub
 
-_CLEARED = ("HUB_KERNELS_JIT", "HUB_KERNELS_DISABLE", "HUB_KERNELS_STRICT", "HF_HUB_OFFLINE", "TORCH_CUDA_ARCH_LIST")
+_CLEARED = ["HUB_KERNELS_JIT", "HUB_KERNELS_DISABLE", "HUB_KERNELS_STRICT", "HF_HUB_OFFLINE", "TORCH_CUDA_ARCH_LIST"]
+_CLEARED += ["TRANSFORMERS_OFFLINE", "HUB_KERNELS_STAND_INS", "LOCAL_KERNELS"]
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
@@ -26,8 +27,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # GPUs are described, not used.
     monkeypatch.setattr(loader, "_outcomes", {})
     monkeypatch.setattr(transfer, "_PAUSES_SECONDS", (0, 0, 0, 0))
-    for client in (hub_client, index):
-        monkeypatch.setattr(client, "TIMEOUT_SECONDS", HUNG_SECONDS)
+    monkeypatch.setattr(transfer, "PATIENCE_SECONDS", HUNG_SECONDS)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "cache"
 

@@ -100,6 +100,21 @@ def python_wheel(out, variant, *, name="tiny", version="1.0.0", archs="", glibc=
     return write_wheel(folder, out)
 
 
+def plain_wheel(out, name, version, *requirements, extra=None):
+    """An empty distribution, for pip to resolve."""
+    lines = [
+        "Metadata-Version: 2.1",
+        f"Name: {name}",
+        f"Version: {version}",
+        *(f"Requires-Dist: {one}" for one in requirements),
+    ]
+    with zipfile.ZipFile(out / f"{name}-{version}-py3-none-any.whl", "w") as archive:
+        archive.writestr(
+            f"{name}-{version}.dist-info/METADATA", "\n".join([*lines, f"Provides-Extra: {extra}"] if extra else lines)
+        )
+        archive.writestr(f"{name}-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any")
+
+
 def rewrite_zip(path, change):
     """`change` edits the archive's {name: bytes} in place."""
     with zipfile.ZipFile(path) as archive:

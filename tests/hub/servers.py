@@ -1,6 +1,7 @@
 """A Hub and a static file server on loopback."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import re
@@ -20,6 +21,10 @@ class Server:
         self.requests = []  # (method, path)
         self.authorizations = []
         self.busy = 0  # how many of the next requests get a 429
+        self.busy_headers = {}
+        self.replies = {}  # the ending of a path -> (status, headers, body)
+        self.drips = None  # a reply whose path ends with this never ends
+        self.stopped = threading.Event()
         self.cut_off = None  # a download whose path ends with this stops halfway
         self.lock = threading.Lock()
         self.http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -28,6 +33,7 @@ class Server:
         threading.Thread(target=self.http.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
+        self.stopped.set()
         self.http.shutdown()
         self.http.server_close()
 
@@ -46,17 +52,29 @@ class _Handler(BaseHTTPRequestHandler):
             try:
                 if server.busy:
                     server.busy -= 1
-                    raise RefusalError(429)
-                reply = server.answer(self.command, parts.path, parse_qs(parts.query), body, self.headers)
+                    reply = (429, server.busy_headers, b"{}")
+                else:
+                    fixed = (reply for ending, reply in server.replies.items() if parts.path.endswith(ending))
+                    reply = next(fixed, None) or server.answer(
+                        self.command, parts.path, parse_qs(parts.query), body, self.headers
+                    )
             except RefusalError as refusal:
                 reply = refusal.reply
         status, headers, data = reply if isinstance(reply, tuple) else (200, {}, json.dumps(reply).encode())
         self.send_response(status)
+        if server.drips and parts.path.endswith(server.drips) and status == 200:
+            return self.drip(server.stopped)
         for key, value in ({"Content-Type": "application/json", "Content-Length": len(data)} | headers).items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(data[: len(data) // 2] if server.cut_off and parts.path.endswith(server.cut_off) else data)
+
+    def drip(self, stopped):
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            while not stopped.wait(0.02):
+                self.wfile.write(b" ")
 
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
 

@@ -37,7 +37,14 @@ def test_a_wheel_comes_from_an_index_once(index, restart):
 
 def test_pip_installs_from_the_index(index, tmp_path, monkeypatch):
     pytest.importorskip("pip")
-    options = ["--isolated", "--no-cache-dir", "--disable-pip-version-check", "--target", tmp_path / "site"]
+    options = [
+        "--isolated",
+        "--no-cache-dir",
+        "--disable-pip-version-check",
+        "--no-deps",
+        "--target",
+        tmp_path / "site",
+    ]
     command = [
         sys.executable,
         "-m",

@@ -21,7 +21,7 @@ def branch(hub, name="v1"):
 
 
 def commits(hub):
-    return [path for method, path in hub.requests if "/commit/" in path]
+    return [path for method, path in hub.requests if "/commit/v" in path]
 
 
 def test_one_commit_holds_everything(hub, dist):
@@ -38,6 +38,20 @@ def test_one_commit_holds_everything(hub, dist):
         f"wheels/{report['added'][0]}",
     }
     assert f'get_kernel("{REPO}", version=1' in files["README.md"].decode()
+
+
+def test_main_shows_the_newest_card_until_it_is_edited(hub, tmp_path):
+    def card_after(version):
+        python_wheel(tmp_path / version, "torch-cpu", version=version)
+        publish(tmp_path / version)
+        return branch(hub, "main")["README.md"].decode()
+
+    assert "| 1.0.0 |" in card_after("1.0.0")
+    newest = card_after("2.0.0")
+    assert "version=2" in newest and card_after("1.1.0") == newest
+    edited = newest.replace("A PyTorch kernel", "My kernel")
+    hub.repos["kernel", REPO].commit("main", {"README.md": edited.encode()})
+    assert card_after("2.1.0") == edited
 
 
 def test_a_published_file_never_changes(hub, tiny, dist):
