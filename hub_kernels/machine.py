@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .errors import KernelError
@@ -39,6 +40,7 @@ def this_machine(device: "torch.device | str | int | None" = None) -> Machine:
     return machine._replace(
         cuda=_major_minor(torch.version.cuda) if torch.version.cuda else None,
         gpu=torch.cuda.get_device_capability(device) if torch.cuda.is_available() else None,
+        driver=_driver() if torch.cuda.is_available() else None,
     )
 
 
@@ -51,11 +53,11 @@ def described_machine(text: str) -> Machine:
             machine = machine._replace(cpu=value)
         elif key == "gpu":
             machine = machine._replace(gpu=parse_arch(value).capability)
-        elif key in ("cuda", "torch", "glibc") and len(version := parse_version(value)) > 1:
+        elif key in ("cuda", "driver", "torch", "glibc") and len(version := parse_version(value)) > 1:
             machine = machine._replace(**{key: version[:2]})  # type: ignore[arg-type]
         else:
             raise KernelError(
-                f"expected entries like cuda=13.0,gpu=9.0,torch=2.11,glibc=2.31,cpu=x86_64, got {entry!r}"
+                f"expected entries like cuda=13.0,gpu=9.0,driver=13.0,torch=2.11,glibc=2.31,cpu=x86_64, got {entry!r}"
             )
     if bool(machine.cuda) != bool(machine.gpu):
         raise KernelError(f"expected both cuda= (torch's CUDA version) and gpu=, or neither, got {text!r}")
@@ -64,7 +66,7 @@ def described_machine(text: str) -> Machine:
 
 def target_text(machine: Machine) -> str:
     """The description that `described_machine` reads."""
-    versions = {key: getattr(machine, key) for key in ("cuda", "gpu", "torch", "glibc")}
+    versions = {key: getattr(machine, key) for key in ("cuda", "gpu", "driver", "torch", "glibc")}
     return ",".join([*(f"{key}={show(value)}" for key, value in versions.items() if value), f"cpu={machine.cpu}"])
 
 
@@ -87,6 +89,15 @@ def jit_archs(machine: Machine) -> tuple[Arch, ...]:
 
 def _major_minor(text: str) -> Version:
     return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+def _driver() -> Version | None:
+    import ctypes
+
+    number = ctypes.c_int()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
 
 
 def _glibc() -> Version | None:

@@ -11,6 +11,7 @@ from ..errors import KernelError
 from ..formats.archs import show_archs
 from ..formats.metadata import hash_file
 from ..formats.versions import show
+from .naming import LINKED_NAME, link_arguments
 from .ninja import Step, run_steps
 from .plan import Plan
 from .toolchain import Compiler, Cuda, torch_folder
@@ -32,7 +33,10 @@ def build_library(plan: Plan, folder: Path, *, verbose: bool = False) -> Path:
     if plan.cuda and plan.build.variant.kind == "stable":
         steps.append(_torch_cuda_stub(plan.cxx, folder))
     library = folder / f"{plan.build.id}.abi3.so"
-    link = [*plan.cxx.command, "-shared", *map(str, objects.values()), "-o", str(library), *_link_flags(plan, folder)]
+    link = [*plan.cxx.command, "-shared", *map(str, objects.values())]
+    if any(str(LINKED_NAME) in unit.command for unit in plan.units):
+        link += link_arguments(plan.build.id)
+    link += ["-o", str(library), *_link_flags(plan, folder)]
     steps.append(Step("link", link, library, after=[step.output for step in steps]))
     target = show_archs(plan.build.archs) or plan.build.variant.backend
     run_steps(steps, folder, cwd, f"{plan.build.name} {show(plan.build.version)} for {target}", verbose=verbose)

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from ..errors import KernelError
 from ..formats.archs import Arch, show_archs
-from ..formats.metadata import hash_of
-from ..formats.variants import UNIVERSAL, Build, Machine, Variant
+from ..formats.metadata import files_under, hash_of
+from ..formats.variants import UNIVERSAL, Build, Machine, Variant, driver_misfit
 from ..formats.versions import Version, show
 from ..machine import this_machine
 from . import toolchain
-from .manifest import Manifest, Table
+from .manifest import Manifest, Table, parse_manifest
+from .naming import LINKED_NAME, NAME_MACRO, STAND_IN, only_registers
 from .source import Source
 from .targets import choose_targets
 from .toolchain import Compiler, Cuda
 
 SUPPORTED_BACKENDS = ("cpu", "cuda")
-NAME_MACRO = "TORCH_EXTENSION_NAME"
 _OUR_HEADER = Path(__file__).parent / "registration.h"
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _X86_FLAG = re.compile(
@@ -48,6 +48,7 @@ class Plan(NamedTuple):
 def plan_build(source: Source, machine: Machine, archs: Sequence[Arch] = ()) -> Plan:
     """Raises if the kernel cannot be built for this backend with the tools at hand."""
     manifest, backend = source.manifest, machine.backend
+    parse_manifest(manifest.document)  # A shipped kernel's is read unchecked.
     _check_supported(manifest, machine)
     if manifest.framework == "torch-noarch":
         return Plan(source, _identify(source, Variant("noarch", backend), (), ()))
@@ -60,7 +61,10 @@ def plan_build(source: Source, machine: Machine, archs: Sequence[Arch] = ()) -> 
     if backend == "cuda":
         choose_targets(list(tables), archs)  # A GPU that the kernel cannot serve is a better reason than "no nvcc".
         cuda = _cuda_toolkit(manifest, machine)
-        built_archs, tables = choose_targets([table for table in tables if table.cuda_minver <= cuda.version], archs)
+        usable = [table for table in tables if table.cuda_minver <= cuda.version]
+        built_archs, tables = choose_targets(usable, archs, _older_code(cuda, machine))
+        if refusal := driver_misfit(cuda.version, built_archs, machine):
+            raise KernelError(f"a build with this nvcc {refusal}")
     cxx = toolchain.find_cxx()
     units = _Commands(source, machine, cxx, cuda, tables).units(built_archs)
     build = _identify(source, _variant(manifest, machine, cuda), built_archs, units)
@@ -111,8 +115,18 @@ def _cuda_toolkit(manifest: Manifest, machine: Machine) -> Cuda:
     toolchain.check_bounds("CUDA", cuda.version, manifest.bounds("cuda"))
     # The stable ABI leaves CUDA's version free, but a first-use build has to run on the driver that torch runs on.
     if machine.cuda and cuda.version[0] != machine.cuda[0] and (not stable or cuda.version > machine.cuda):
-        raise KernelError(f"expected nvcc {machine.cuda[0]}.x to match torch, got {show(cuda.version)}. Set CUDA_HOME.")
+        cure = toolchain.how_to_get_nvcc(machine.cuda)
+        raise KernelError(f"expected nvcc {machine.cuda[0]}.x to match torch, got {show(cuda.version)}. {cure}")
     return cuda
+
+
+def _older_code(cuda: Cuda, machine: Machine) -> dict[Version, Arch]:
+    """If nvcc doesn't know the machine's GPU, the newest arch that it knows and that serves it."""
+    known = [(int(code[:-1]), int(code[-1])) for code in cuda.capabilities]
+    older = [capability for capability in known if capability <= (machine.gpu or ())]
+    if not machine.gpu or not older or machine.gpu in older:
+        return {}
+    return {machine.gpu: Arch(max(older), ptx=max(older)[0] != machine.gpu[0])}
 
 
 def _variant(manifest: Manifest, machine: Machine, cuda: Cuda | None) -> Variant:
@@ -139,8 +153,19 @@ def _identify(source: Source, variant: Variant, archs: tuple[Arch, ...], units: 
 
 def _with_id(unit: Unit, source: Source, build: Build) -> Unit:
     paths = source.included_by([unit.path], build.variant.backend)
-    if not any(NAME_MACRO.encode() in source.read(path) for path in paths):
+    texts = [source.read(path) for path in paths]
+    if not any(NAME_MACRO.encode() in text for text in texts):
         return unit
+    if only_registers(texts):
+        last = unit.command.index(str(_OUR_HEADER.parent)) - 1
+        command = (
+            *unit.command[:last],
+            "-isystem",
+            str(LINKED_NAME),
+            *unit.command[last:],
+            f"-D{NAME_MACRO}={STAND_IN}",
+        )
+        return Unit(unit.path, command, hash_of([unit.key, _text_of(LINKED_NAME)]))
     return Unit(unit.path, (*unit.command, f"-D{NAME_MACRO}={build.id}"), hash_of([unit.key, build.id]))
 
 
@@ -150,6 +175,8 @@ class _Commands:
     ) -> None:
         self.source, self.machine, self.cxx, self.cuda, self.tables = source, machine, cxx, cuda, tables
         self.stable_abi = source.manifest.stable_abi(machine.backend)
+        names = sorted({name for table in tables for name in table.depends})
+        self.dependencies = {name: toolchain.find_dependency(name) for name in names}
 
     def units(self, archs: tuple[Arch, ...]) -> tuple[Unit, ...]:
         # A file that two tables list is compiled once, for the archs of both.
@@ -174,8 +201,10 @@ class _Commands:
             raise KernelError(f"{path} is CUDA code, but it is listed for the {self.machine.backend} backend")
         files = self.source.hash_files(self.source.included_by([path], self.machine.backend))
         tools = [self.cxx.identity, self.cuda and self.cuda.nvcc.identity, str(torch.__version__), self.machine.cpu]
-        # Our own header counts by its text, so that copies of hub-kernels in different places share their objects.
+        tools += [self.dependencies[name].version for name in table.depends if self.dependencies[name].version]
+        # Our own headers count by their text, so that copies of hub-kernels in different places share their objects.
         words = [_OUR_HEADER.read_text() if word == str(_OUR_HEADER.parent) else word for word in command]
+        words = [_text_of(Path(word)) if word.startswith(str(toolchain.HEADERS)) else word for word in words]
         return Unit(path, tuple(command), hash_of([path, words, files, tools]))
 
     def _host_command(self, path: str, table: Table, shared: list[str]) -> list[str]:
@@ -219,9 +248,11 @@ class _Commands:
 
     def _includes(self, table: Table) -> list[str]:
         torch_include = toolchain.torch_folder() / "include"
-        system = [folder for name in table.depends for folder in toolchain.dependency_includes(name)]
+        system = [folder for name in table.depends for folder in self.dependencies[name].includes]
         system += [torch_include, torch_include / "torch/csrc/api/include", Path(sysconfig.get_path("include"))]
         system += self.cuda.include_folders() if self.cuda else []
+        if self.cuda and self.cuda.version < (13, 2) and (this_machine("cpu").glibc or ()) >= (2, 42):
+            system.append(toolchain.HEADERS / "old_nvcc")
         # Last, since some kernels have a registration.h of their own.
         last = [*(toolchain.nvidia_wheel_includes() if self.cuda else []), _OUR_HEADER.parent]
         own = [f"-I{folder}" for folder in (*table.include, "csrc", "torch-ext")]
@@ -230,6 +261,10 @@ class _Commands:
 
 def _system_includes(folders: Iterable[Path]) -> list[str]:
     return [word for folder in dict.fromkeys(folders) for word in ("-isystem", str(folder))]
+
+
+def _text_of(folder: Path) -> str:
+    return "".join((folder / name).read_text() for name in files_under(folder))
 
 
 def _abi_number(version: Version) -> int:

@@ -21,9 +21,9 @@ _RUNTIME_IMPORT = re.compile(rb"^[ \t]*from \.+(?:_runtime\b| import .*\b_runtim
 class Source:
     """Paths are relative to build.toml. Each file is read once, so a build compiles exactly what was hashed."""
 
-    def __init__(self, folder: Path, version: Version | None = None) -> None:
+    def __init__(self, folder: Path, version: Version | None = None, *, known_good: bool = False) -> None:
         self.folder = folder.resolve()
-        self.manifest = read_manifest(self.folder)
+        self.manifest = read_manifest(self.folder, known_good=known_good)
         self.name = self.manifest.name
         self.version = version or (self.manifest.major, 0, 0)
         self.package = f"torch-ext/{self.manifest.python_name}"

@@ -12,8 +12,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import KernelError
+from ..errors import KernelError, announce
 from ..formats.versions import Version, show
+
+HEADERS = Path(__file__).parent / "include"
+_CUTLASS_STATES_ITS_VERSION = (3, 5)
+
+
+class Dependency(NamedTuple):
+    includes: tuple[Path, ...] = ()
+    version: Version = ()
 
 
 class Compiler(NamedTuple):
@@ -63,8 +71,14 @@ def find_cuda(torch_cuda: Version | None) -> Cuda:
             if not torch_cuda or found[-1].version[0] == torch_cuda[0]:
                 return found[-1]
     if not found:
-        raise KernelError("nvcc was not found. Install the `cuda` extra of hub-kernels, or set CUDA_HOME.")
+        raise KernelError(f"nvcc was not found. {how_to_get_nvcc(torch_cuda)}")
     return found[0]
+
+
+def how_to_get_nvcc(torch_cuda: Version | None) -> str:
+    if torch_cuda and torch_cuda < (13, 0):  # PyPI has only parts of those compilers.
+        return f"Run `conda install -c conda-forge cuda-nvcc={show(torch_cuda)}`, or set CUDA_HOME to such a toolkit."
+    return "Install the `cuda` extra of hub-kernels, or set CUDA_HOME."
 
 
 def find_ninja() -> str:
@@ -89,20 +103,39 @@ def nvidia_wheel_includes() -> list[Path]:
     return [folder for entry in sys.path for folder in sorted(Path(entry).absolute().glob("nvidia/cu*/include"))]
 
 
-def dependency_includes(name: str) -> list[Path]:
+def find_dependency(name: str) -> Dependency:
     if name == "torch":
-        return []
-    if not name.startswith("cutlass_"):
-        raise KernelError(f"the dependency {name!r} is not supported; expected torch or cutlass_<version>")
+        return Dependency()
+    if name == "torch-stable-abi-shim":
+        return Dependency((HEADERS / "shim",))
+    if not (match := re.fullmatch(r"cutlass_([0-9]+)_([0-9]+)", name)):
+        raise KernelError(
+            f"the dependency {name!r} is not supported; expected torch, torch-stable-abi-shim or cutlass_<version>"
+        )
+    return _cutlass((int(match[1]), int(match[2])))
+
+
+def _cutlass(wanted: Version) -> Dependency:
+    cure = f"Set CUTLASS_DIR to a checkout of github.com/NVIDIA/cutlass at {show(wanted)}."
     if named := os.environ.get("CUTLASS_DIR"):
         home = Path(named).absolute()
     elif (spec := find_spec("cutlass_library")) and spec.origin:
         home = Path(spec.origin).parent / "source"
     else:
-        raise KernelError(f"the dependency {name!r} needs the `cutlass` extra of hub-kernels, or CUTLASS_DIR")
+        raise KernelError(f"the kernel needs CUTLASS {show(wanted)}. {cure} The `cutlass` extra serves up to 4.2.")
     if not (home / "include/cutlass").is_dir():
-        raise KernelError(f"the dependency {name!r} needs CUTLASS's headers, and {home} has no include/cutlass")
-    return [home / "include", home / "tools/util/include"]
+        raise KernelError(f"the kernel needs CUTLASS's headers, and {home} has no include/cutlass. {cure}")
+    found: Version = ()  # Early releases have no such header.
+    with suppress(FileNotFoundError):
+        header = (home / "include/cutlass/version.h").read_bytes()
+        found = tuple(map(int, re.findall(rb"#define CUTLASS_(?:MAJOR|MINOR|PATCH) +([0-9]+)", header)))
+    if found[:2] < wanted and (found or wanted >= _CUTLASS_STATES_ITS_VERSION):
+        raise KernelError(
+            f"the kernel needs CUTLASS {show(wanted)}, and {home} has {show(found) or 'an older one'}. {cure}"
+        )
+    if found[:2] > wanted:
+        announce(f"building with CUTLASS {show(found)}, where the kernel asks for {show(wanted)}")
+    return Dependency((home / "include", home / "tools/util/include"), found)
 
 
 def check_bounds(what: str, version: Version, bounds: tuple[Version | None, Version | None]) -> None:

@@ -16,7 +16,7 @@ def members() -> list[str]:
 
 def member(name: str) -> Source | None:
     entry = _workspace()["members"].get(name)
-    return Source(ROOT / entry["path"], parse_release(entry["version"])) if entry else None
+    return Source(ROOT / entry["path"], parse_release(entry["version"]), known_good=True) if entry else None
 
 
 def release_archs() -> list[Arch]:

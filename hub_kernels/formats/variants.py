@@ -18,6 +18,7 @@ class Machine(NamedTuple):
     python: Version = (3, 11)
     cuda: Version | None = None  # torch's, not the driver's or nvcc's
     gpu: Version | None = None  # compute capability
+    driver: Version | None = None  # the newest CUDA version whose PTX the driver loads
 
     def __str__(self) -> str:
         gpu = f", CUDA {show(self.cuda)}, GPU {show(self.gpu)}" if self.cuda and self.gpu else ""
@@ -161,4 +162,16 @@ def _gpu_misfit(build: Build, machine: Machine) -> str | None:
         return f"built for CUDA {show(needed)}, and torch has {show(present or ()) or 'none'}"
     if build.archs and machine.gpu and not best_arch(build.archs, machine.gpu):
         return f"holds code for {show_archs(build.archs)}, and the GPU is {show(machine.gpu)}"
+    return driver_misfit(needed, build.archs, machine) if needed else None
+
+
+def driver_misfit(cuda: Version, archs: tuple[Arch, ...], machine: Machine) -> str | None:
+    """A driver runs machine code from any later minor version of CUDA, but no PTX from one."""
+    held = best_arch(archs, machine.gpu) if machine.gpu else None
+    if held and machine.gpu and held.capability[0] != machine.gpu[0] and machine.driver and cuda > machine.driver:
+        driver = show(machine.driver)
+        return (
+            f"reaches this GPU only through PTX of CUDA {show(cuda)}, and the driver loads that of {driver}. "
+            f"Upgrade the driver, or build with nvcc {driver}."
+        )
     return None

@@ -126,7 +126,7 @@ class CachedBuilds:
         compiled_here = provenance.origin == "jit"
         if compiled_here and build.variant.cuda and provenance.cuda == show(request.machine.cuda or ()):
             # It was built beside a torch like this one, and links CUDA's runtime statically: any nvcc will do.
-            build = build._replace(variant=build.variant._replace(cuda=request.machine.cuda))
+            request = request._replace(machine=request.machine._replace(cuda=build.variant.cuda))
         return entry_refusal(request, provenance) or request.refusal(build, compiled_here=compiled_here)
 
     def _suits_gpu(self, entry: cache.Entry, build: Build) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ from .. import settings
 from ..build import workspace
 from ..build.manifest import MANIFEST, NAME
 from ..build.source import Source
-from ..cache import children
+from ..cache import children, entries
 from ..errors import KernelError
 from ..formats.archs import Arch, best_arch
+from ..formats.documents import fields_of
 from ..formats.lockfile import Pin, read_lock
-from ..formats.metadata import hash_of
+from ..formats.metadata import hash_of, read_build
 from ..formats.variants import Build, Machine, misfit
 from ..formats.versions import Version, matcher, show
 from ..machine import jit_archs
@@ -196,6 +198,20 @@ def _for_repo(request: Request, trust_remote_code: bool) -> Request:
     )
 
 
+def _local_scope(source: Source) -> str:
+    return f"{source.name}.local"
+
+
+def _source_at(path: Path, backend: str) -> Source:
+    """A source that the cache has a build of was checked then."""
+    with suppress(KernelError), fields_of(path):
+        source = Source(path, known_good=True)
+        builds = (read_build(entry.payload) for entry in entries(_local_scope(source), "build"))
+        if any(build.source_hash == source.hash(backend) for build in builds):
+            return source
+    return Source(path)
+
+
 def _for_path(request: Request, path: Path, wanted: int | str | None) -> Request:
     if request.query.revision:
         raise KernelError(f"a revision belongs to a Hub repo, and {path} is a path")
@@ -203,11 +219,11 @@ def _for_path(request: Request, path: Path, wanted: int | str | None) -> Request
         raise KernelError(f"{path} does not exist; expected a kernel's source or build")
     request = request._replace(name=str(path))
     if (path / MANIFEST).is_file():
-        source = Source(path)
+        source = _source_at(path, request.machine.backend)
         if not request.query.accepts(source.version):
             raise KernelError(f"{path} holds version {show(source.version)}, and {wanted} was asked for")
         query = request.query._replace(accepts=lambda version: version == source.version)
-        return request._replace(scope=f"{source.name}.local", query=query, source=source)
+        return request._replace(scope=_local_scope(source), query=query, source=source)
     if folders := variant_folders(path):
         return request._replace(folders=tuple(folders))
     files = [path] if path.is_file() else children(path)

@@ -16,13 +16,14 @@ from wheel.wheelfile import WheelFile
 
 import hub_kernels
 from hub_kernels import KernelError
-from hub_kernels.build import jobs, plan, toolchain
+from hub_kernels.build import jobs, naming, plan, toolchain
 from hub_kernels.build.source import Source
 from hub_kernels.formats.archives import read_wheel, unpack_wheel
 from hub_kernels.formats.archs import parse_archs
-from hub_kernels.machine import this_machine
+from hub_kernels.formats.variants import Build, misfit, parse_variant
+from hub_kernels.machine import described_machine, target_text, this_machine
 
-from .fixtures import cli, cli_json, replace_in, write, write_kernel
+from .fixtures import H100, cli, cli_json, replace_in, write, write_kernel
 
 TORCH = "".join(torch.__version__.split(".")[:2])
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -114,17 +115,38 @@ def test_a_pure_python_kernel_needs_no_compiler(tiny, monkeypatch):
     assert (hub_kernels.loaded()[0].path / "table.json").is_file()
 
 
-def test_a_classic_binding_builds_unchanged(tmp_path):
+def test_a_classic_binding_builds_unchanged_and_once(tmp_path, capfd, restart):
     kernel = write_kernel(tmp_path, stable=False)
     replace_in(kernel / "build.toml", "src = []", 'src = ["torch-ext/torch_binding.cpp"]')
     write(
         kernel / "torch-ext/torch_binding.cpp",
         '#include <torch/library.h>\n#include "registration.h"\n'
         "static int64_t twice(int64_t x) { return 2 * x; }\n"
-        'TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) { ops.def("twice(int x) -> int", &twice); }\n'
+        'TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) { ops.def("twice(int x) -> int"); }\n'
+        'TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, m) { m.impl("twice", &twice); }\n'
         "REGISTER_EXTENSION(TORCH_EXTENSION_NAME)\n",
     )
-    assert hub_kernels.get_kernel(kernel).ops.twice(21) == 42
+    first = hub_kernels.get_kernel(kernel)
+    capfd.readouterr()
+    replace_in(kernel / "torch-ext/tiny/__init__.py", "SALT", "PEPPER")
+    restart()
+    second = hub_kernels.get_kernel(kernel)
+    assert re.findall(r"\] (\S+)", capfd.readouterr().err) == ["link"]
+    assert first.ops is not second.ops and first.ops.twice(21) == second.ops.twice(21) == 42
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("STABLE_TORCH_LIBRARY_FRAGMENT( @, m) {}", True),
+        ("#define MINE(name, m) STABLE_TORCH_LIBRARY(name, m)\r\nMINE(@, m) {}", True),
+        ("#define MINE(name, m) STABLE_TORCH_LIBRARY(name, m); auto text = #name\nMINE(@, m) {}", False),
+        ("#define TORCH_LIBRARY_EXPAND(name, m) TORCH_LIBRARY(name, m)\nTORCH_LIBRARY_EXPAND(@, m) {}", False),
+        ("TORCH_LIBRARY_EXPAND(@, m) {}\nauto text = STRINGIFY(@);", False),
+    ],
+)
+def test_a_file_that_uses_the_id_in_another_way_is_compiled_with_it(text, expected):
+    assert naming.only_registers([text.replace("@", naming.NAME_MACRO).encode()]) == expected
 
 
 def test_paths_and_flags_stay_text(tmp_path, monkeypatch):
@@ -208,15 +230,30 @@ def test_what_cannot_be_built_is_named(tiny, old, new, backend, message):
         cli("build", tiny, "--backend", backend)
 
 
-def test_cutlass_comes_from_its_wheel_or_a_named_folder(tmp_path, monkeypatch):
+def test_cutlass_comes_from_its_wheel_or_a_named_folder(tmp_path, monkeypatch, capfd):
     monkeypatch.delenv("CUTLASS_DIR", raising=False)
     write(tmp_path / "site/cutlass_library/__init__.py", "")
-    write(tmp_path / "site/cutlass_library/source/include/cutlass/cutlass.h", "")
+    include = tmp_path / "site/cutlass_library/source/include"
+    write(include / "cutlass/version.h", "#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 2\n#define CUTLASS_PATCH 0\n")
     monkeypatch.syspath_prepend(tmp_path / "site")
-    assert toolchain.dependency_includes("cutlass_4_0")[0] == tmp_path / "site/cutlass_library/source/include"
+    assert toolchain.find_dependency("cutlass_4_2").includes[0] == include and not capfd.readouterr().err
+    assert toolchain.find_dependency("cutlass_4_0").version == (4, 2, 0)
+    assert "CUTLASS 4.2.0, where the kernel asks for 4.0" in capfd.readouterr().err
+    with pytest.raises(KernelError, match=r"needs CUTLASS 4\.5, and .* has 4\.2\.0\. Set CUTLASS_DIR"):
+        toolchain.find_dependency("cutlass_4_5")
     monkeypatch.setenv("CUTLASS_DIR", str(tmp_path))
     with pytest.raises(KernelError, match="has no include/cutlass"):
-        toolchain.dependency_includes("cutlass_4_0")
+        toolchain.find_dependency("cutlass_4_0")
+
+
+def test_the_shim_gives_torchs_own_wrappers(tiny):
+    replace_in(tiny / "build.toml", '["torch"]', '["torch", "torch-stable-abi-shim"]')
+    write(
+        tiny / "value.cpp", "#include <torch_stable_abi_shim/csrc/stable/ops.h>\nusing torch_stable_abi_shim::clone;\n"
+    )
+    (unit,) = plan_of(tiny).units
+    done = subprocess.run([*unit.command, "-fsyntax-only", "value.cpp"], cwd=tiny, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_an_undefined_symbol_fails_the_build_and_not_the_load(tiny):
@@ -283,6 +320,56 @@ def test_without_a_gpu_the_stated_archs_are_used(tiny, monkeypatch):
         cli("build", tiny, "--backend", "cuda")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
     assert "_sm80ptx-" in cli_json("build", tiny, "--backend", "cuda")["files"][0]
+
+
+@needs_nvcc
+def test_a_gpu_that_nvcc_does_not_know_needs_a_driver_that_loads_its_ptx(tiny):
+    add_tiers(tiny)
+    nvcc = toolchain.find_cuda(None).version
+    machine = this_machine("cuda")._replace(cuda=nvcc, gpu=(30, 0), driver=nvcc)
+    assert plan.plan_build(Source(tiny), machine, parse_archs("30.0")).build.archs == parse_archs("8.0+PTX")
+    with pytest.raises(KernelError, match=r"only through PTX.*Upgrade the driver"):
+        plan.plan_build(Source(tiny), machine._replace(driver=(11, 8)), parse_archs("30.0"))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "fits"), [("8.9", "13.0", True), ("9.0", "13.2", True), ("9.0", "13.0", False)]
+)
+def test_ptx_that_the_driver_cannot_load_is_refused(gpu, driver, fits):
+    build = Build("tiny", (1, 0, 0), parse_variant("torch-stable-abi210-cu132-x86_64-linux"), parse_archs("8.0+PTX"))
+    machine = described_machine(f"cuda=13.2,gpu={gpu},driver={driver},cpu=x86_64")
+    assert described_machine(target_text(machine)) == machine and (misfit(build, machine) is None) == fits
+
+
+def test_the_drivers_version_is_read(tmp_path, monkeypatch):
+    code = 'extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }'
+    subprocess.run(["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", "driver.so"], input=code, text=True, check=True)
+    driver = ctypes.CDLL(tmp_path / "driver.so")
+    monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: H100.gpu)
+    assert this_machine("cuda").driver == (12, 8)
+
+
+def test_users_of_a_cuda_12_torch_are_told_where_nvcc_is(monkeypatch):
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setattr(toolchain, "_nvcc_paths", list)
+    for cuda, cure in [((12, 8), "conda-forge cuda-nvcc=12.8"), ((13, 2), "the `cuda` extra")]:
+        with pytest.raises(KernelError, match=cure):
+            toolchain.find_cuda(cuda)
+
+
+@needs_nvcc
+def test_an_old_nvcc_compiles_beside_the_rsqrt_of_a_new_glibc(tiny, monkeypatch):
+    add_tiers(tiny)
+    declared = "__MATHDECL_1 (_Mdouble_, rsqrt,, (_Mdouble_ __x));"
+    write(tiny / "glibc/bits/mathcalls.h", f"#include_next <bits/mathcalls.h>\n{declared}\n")
+    write(tiny / "sm80.cu", "__global__ void root(float* x) { *x = rsqrtf(*x); }\n")
+    monkeypatch.setattr("hub_kernels.machine._glibc", lambda: (2, 42))
+    (unit,) = [unit for unit in plan_of(tiny, "cuda", "8.0").units if unit.path.endswith(".cu")]
+    command = [*unit.command, "-isystem", "glibc", "-c", "sm80.cu"]
+    done = subprocess.run(command, cwd=tiny, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_command_reports_an_error_without_a_traceback():

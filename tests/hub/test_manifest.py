@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hub_kernels import KernelError
+from hub_kernels import KernelError, get_kernel
+from hub_kernels.build import workspace
 from hub_kernels.build.manifest import parse_manifest, read_manifest
 from hub_kernels.build.source import Source
 from hub_kernels.build.targets import choose_targets
-from hub_kernels.formats.archs import parse_archs, show_archs
+from hub_kernels.formats.archs import parse_arch, parse_archs, show_archs
 
 from .conftest import seeded
 from .fixtures import MANIFEST, replace_in, write
@@ -40,11 +41,13 @@ def test_editions_4_to_6_say_the_same():
         ("edition = 5", "edition = 7", "expected edition 4, 5 or 6, got 7"),
         ("edition = 5", "edition = 6", "edition 6 has the key 'language'"),
         ('"tiny"', '"Tiny_One"', "lowercase letters, digits and dashes"),
-        ("version = 1", 'version = "1"', "expected version to be an integer"),
-        ('license = "MIT"', "", "lacks the key 'license'"),
+        ("version = 1", 'version = "1"', "Expected `int`, got `str` - at `general.version`"),
+        ('license = "MIT"', "", "missing required field `license` - at `general`"),
         ('license = "MIT"', 'license = "MIT\\nRequires-Dist: x"', "license on one line"),
-        ("include =", "includes =", r"\[kernel.cpu\] has the unknown key 'includes'"),
-        ('"2.10"', "2.10", "stable-abi to be a torch version in quotes"),
+        ("include =", "includes =", r"\[kernel.cpu\]: .* unknown field `includes`"),
+        ('"2.10"', "2.10", "got `float` - at `torch.stable-abi`"),
+        ('"2.10"', '"2"', "stable-abi to be a torch version"),
+        ("edition = 5", 'python-depends = ["a\\nRequires-Dist: b"]', r"at `general.python-depends\[0\]`"),
         ('backend = "cpu"', 'backend = "gpu"', "got 'gpu'"),
         ('"value.cpp"', '"/value.cpp"', "expected a path relative"),
         ("[torch]", "[torch-noarch]\n[torch]", "exactly one of the tables"),
@@ -54,6 +57,26 @@ def test_editions_4_to_6_say_the_same():
 def test_a_fault_is_named(old, new, message):
     with pytest.raises(KernelError, match=message):
         parse(TEXT.replace(old, new))
+
+
+def test_the_keys_of_edition_6_for_other_toolchains_are_accepted():
+    sixth = TEXT.replace("edition = 5", "edition = 6").replace('backend = "cpu"', 'language = "cpp-cpu"')
+    tiles = '[kernel.tiles]\nlanguage = "rust-cutile"\nsrc = []\ntileiras-minver = "13.2"\n'
+    assert [table.language for table in parse(sixth + tiles).tables] == ["cpp", "rust"]
+
+
+@pytest.mark.parametrize("name", workspace.members())
+def test_a_shipped_manifest_is_as_good_as_a_load_assumes(name):
+    manifest = workspace.member(name).manifest
+    assert parse_manifest(manifest.document) == manifest
+
+
+def test_a_fault_in_a_kernel_that_was_built_before_is_named(tiny, restart):
+    get_kernel(tiny)
+    for old, new in [("include =", "includes ="), ('src = ["', "src = 5 #")]:
+        replace_in(tiny / "build.toml", old, new)
+        with pytest.raises(KernelError, match=r"build\.toml: \[kernel\.cpu\]"):
+            get_kernel(tiny)
 
 
 values = st.recursive(
@@ -104,12 +127,12 @@ def test_the_hash_covers_contents_and_not_times_or_places(tiny, tmp_path):
     assert len(set(hashes)) == len(edits) + 1
 
 
-def targets(tables, requested):
+def targets(tables, requested, older_code=None):
     text = "".join(
         f'[kernel.{name}]\nbackend = "cuda"\nsrc = []\ncuda-capabilities = {archs.split()}\n'
         for name, archs in tables.items()
     )
-    chosen = choose_targets(parse(TEXT + text).tables_for("cuda"), parse_archs(requested))
+    chosen = choose_targets(parse(TEXT + text).tables_for("cuda"), parse_archs(requested), older_code)
     return show_archs(chosen.archs), {table.name: show_archs(archs) for table, archs in chosen.tables.items()}
 
 
@@ -128,6 +151,19 @@ TIERS = {"shared": "", "tier_sm90a": "9.0a", "tier_sm80": "8.0+PTX"}
 )
 def test_each_arch_gets_its_best_tier(requested, archs, tiers):
     assert targets(TIERS, requested) == (archs, tiers | {"shared": archs})
+
+
+@pytest.mark.parametrize(
+    ("tables", "newest", "archs"),
+    [
+        (TIERS, "9.0+PTX", "8.0+PTX"),
+        (TIERS, "12.0", "12.0"),
+        ({"plain": ""}, "9.0+PTX", "9.0+PTX"),
+        ({"plain": "8.0+PTX 12.0"}, "9.0+PTX", "8.0+PTX"),
+    ],
+)
+def test_a_gpu_that_is_newer_than_nvcc_gets_older_code(tables, newest, archs):
+    assert targets(tables, "12.1", {(12, 1): parse_arch(newest)})[0] == archs
 
 
 def test_a_table_for_other_gpus_is_compiled_but_not_claimed():

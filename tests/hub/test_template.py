@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from hub_kernels import KernelError, get_kernel
+from hub_kernels import cache as cache_module
 from hub_kernels.build.bundled import SHARED_PYTHON
 from hub_kernels.build.source import Source, read_unpacked_source
 from hub_kernels.build.wheel import write_source_archive
@@ -106,10 +107,13 @@ def test_verify_compares_results_of_any_dtype(dtype):
 
 
 def test_verify_fails_a_wrong_backward(kernel, tmp_path):
+    cli("install", kernel)
+    objects = sorted(cache_module.objects_folder().iterdir())
     wrong = shutil.copytree(kernel, tmp_path / kernel.name)
     replace_in(wrong / "torch-ext/fast_scale/__init__.py", "(grad, ctx.factor)", "(grad, 2 * ctx.factor)")
     last = cli_json("verify", wrong, status=1)[-1]
     assert last["result"] == "failed" and last["detail"].startswith("gradient 1: ") and last["detail"].endswith("got 1")
+    assert sorted(cache_module.objects_folder().iterdir()) == objects  # An edit of the Python compiles nothing.
 
 
 def test_verify_fails_a_lost_gradient_and_a_wrong_write():
