@@ -12,7 +12,7 @@ from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from types import CodeType
 
-from .formats.metadata import files_under
+from .formats.metadata import files_under, read_bytes
 
 _SEAL_BYTES = 32
 Compiled = dict[bytes, CodeType]  # by the SHA-256 of the source
@@ -21,7 +21,7 @@ Compiled = dict[bytes, CodeType]  # by the SHA-256 of the source
 def read_sources(folder: Path) -> dict[str, bytes]:
     """Every Python file under a folder, by its path."""
     paths = (os.path.join(folder, name) for name in files_under(folder) if name.endswith(".py"))
-    return {path: Path(path).read_bytes() for path in paths}
+    return {path: read_bytes(path) for path in paths}
 
 
 def write_bytecode(entry: Path, package: Path, home: Path) -> None:

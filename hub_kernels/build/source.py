@@ -4,11 +4,12 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from ..errors import KernelError
 from ..formats.documents import check_format, fields_of, read_json
-from ..formats.metadata import files_under, hash_of
+from ..formats.metadata import files_under, hash_of, read_bytes
 from ..formats.versions import Version, parse_release, show
 from .bundled import RUNTIME, SHARED_PYTHON
 from .manifest import MANIFEST, read_manifest
@@ -16,6 +17,7 @@ from .manifest import MANIFEST, read_manifest
 SOURCE_RECORD = "hub-kernels-source.json"
 _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:["<]([^">\r\n]+)[">]|\w)')
 _RUNTIME_IMPORT = re.compile(rb"^[ \t]*from \.+(?:_runtime\b| import .*\b_runtime\b)", re.MULTILINE)
+_relpath = lru_cache(os.path.relpath)  # for absolute paths
 
 
 class Source:
@@ -33,14 +35,13 @@ class Source:
                 f"got {show(self.version)}"
             )
         self._contents: dict[str, bytes] = {}
-        self._is_file: dict[tuple[str, str], bool] = {}
+        self._found: dict[tuple[str, str], list[str]] = {}
         self._hashes: dict[str, str] = {}
 
     def read(self, path: str) -> bytes:
         if path not in self._contents:
             try:
-                with open(f"{self.folder}/{path}", "rb") as file:
-                    self._contents[path] = file.read()
+                self._contents[path] = read_bytes(f"{self.folder}/{path}")
             except OSError as error:
                 raise KernelError(f"{self.name} needs {path} in {self.folder}: {error.strerror}") from error
         return self._contents[path]
@@ -55,7 +56,7 @@ class Source:
         if not has_runtime and any(_RUNTIME_IMPORT.search(self.read(path)) for path in paths if path.endswith(".py")):
             for name in files_under(SHARED_PYTHON / RUNTIME):
                 paths.append(f"{self.package}/{RUNTIME}/{name}")
-                self._contents.setdefault(paths[-1], (SHARED_PYTHON / RUNTIME / name).read_bytes())
+                self._contents.setdefault(paths[-1], read_bytes(f"{SHARED_PYTHON}/{RUNTIME}/{name}"))
         return sorted(paths)
 
     def native_files(self, backend: str) -> list[str]:
@@ -105,10 +106,15 @@ class Source:
 
     def _find(self, name: str, folders: list[str]) -> list[str]:
         for folder in folders:
-            if (folder, name) not in self._is_file:
-                self._is_file[folder, name] = os.path.isfile(f"{self.folder}/{folder}/{name}")
-        found = (f"{self.folder}/{folder}/{name}" for folder in folders if self._is_file[folder, name])
-        return [os.path.relpath(path, self.folder) for path in found]
+            if (folder, name) not in self._found:
+                path = f"{self.folder}/{folder}/{name}"
+                self._found[folder, name] = [self._relative(path)] if os.path.isfile(path) else []
+        return [path for folder in folders for path in self._found[folder, name]]
+
+    def _relative(self, path: str) -> str:
+        """`os.path.relpath` is slow enough to show in a warm load, so it is asked once for each folder."""
+        folder, name = os.path.split(os.path.normpath(path))
+        return os.path.normpath(f"{_relpath(folder, self.folder)}/{name}")
 
 
 def read_unpacked_source(top: Path) -> Source:

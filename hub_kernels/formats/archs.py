@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..errors import KernelError
 from .versions import Version
 
-_DOTTED = re.compile(r"([0-9]{1,2})\.([0-9])([af]?)(\+ptx)?")
-_COMPACT = re.compile(r"(?:sm_?)?([0-9]{1,2})([0-9])([af]?)(\+?ptx)?")
+_DOTTED = r"([0-9]{1,2})\.([0-9])([af]?)(\+ptx)?"
+_COMPACT = r"(?:sm_?)?([0-9]{1,2})([0-9])([af]?)(\+?ptx)?"
 # TORCH_CUDA_ARCH_LIST takes these too.
 _FAMILIES = {
     "volta": "7.0+PTX",
@@ -47,7 +47,7 @@ class Arch(NamedTuple):
 
 @lru_cache(maxsize=256)
 def parse_arch(text: str) -> Arch:
-    match = _DOTTED.fullmatch(text.lower()) or _COMPACT.fullmatch(text.lower())
+    match = re.fullmatch(_DOTTED, text.lower()) or re.fullmatch(_COMPACT, text.lower())
     if not match:
         raise KernelError(f"expected a CUDA arch such as 9.0a, 8.6 or 8.0+PTX, got {text!r}")
     return Arch((int(match[1]), int(match[2])), match[3], bool(match[4]))

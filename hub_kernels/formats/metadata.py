@@ -93,7 +93,7 @@ def verify_build(folder: Path) -> Build:
 
 def digest_files(folder: Path, algorithm: str = "sha256") -> dict[str, str]:
     return {
-        name: base64.b64encode(hash_file(folder / name, algorithm)).decode()
+        name: base64.b64encode(hash_file(f"{folder}/{name}", algorithm)).decode()
         for name in files_under(folder)
         if name not in _UNDIGESTED
     }
@@ -108,9 +108,18 @@ def hash_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def hash_file(path: Path, algorithm: str = "sha256") -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).digest()
+def hash_file(path: Path | str, algorithm: str = "sha256") -> bytes:
+    digest = hashlib.new(algorithm)  # `file_digest` clears a large buffer for each file, and most are small.
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 16):
+            digest.update(chunk)
+    return digest.digest()
+
+
+def read_bytes(path: str) -> bytes:
+    """As `Path.read_bytes`, without its parsing and buffer. A warm load reads a hundred small files."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def is_bytecode(name: str) -> bool:
@@ -121,10 +130,8 @@ def files_under(folder: Path) -> Iterator[str]:
     """Relative paths in a fixed order, without bytecode."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders.sort()
-        for file in sorted(files):
-            name = os.path.relpath(os.path.join(parent, file), folder)
-            if not is_bytecode(name):
-                yield name
+        inside = os.path.join(parent, "")[len(os.path.join(folder, "")) :]
+        yield from (inside + file for file in sorted(files) if not is_bytecode(inside + file))
 
 
 def _plain(name: str) -> str:

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from torch import nn
 
-from . import elsewhere, switch
+from . import elsewhere, serving, switch
 from .adapters import ADAPTERS, Adapter
 from .compat import transformers_error
 from .reporting import NO_KERNEL, Report, report_on
@@ -23,6 +23,9 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
             except where an implementation was asked for by name, as with `experts_implementation="eager"`.
         kernels: the names of the kernels to use; by default all. A model's `nn.LayerNorm`s are switched only if
             "rowwise" is named.
+
+    Without arguments, it also makes transformers get its own Hub kernels from our loader, if they are locked, cached
+    or among the sources, or have a stand-in.
     """
     _check_model(model)
     adapters = _usable(_adapters(kernels, model))
@@ -32,6 +35,8 @@ def enable(model: nn.Module | None = None, *, kernels: str | Iterable[str] | Non
     if sys.modules.get("transformers") and not transformers_error():
         import_module("hub_kernels.models.mamba3")  # which registers it with the Auto classes
     switch.turn_on(model, frozenset(adapters))
+    if model is None and kernels is None:
+        serving.turn_on()
     if model is not None:
         _warn_if_all_stock(model)
 
@@ -40,6 +45,8 @@ def disable(model: nn.Module | None = None) -> None:
     """Undo `enable`: for all models, or for this one while the others keep our kernels."""
     _check_model(model)
     switch.turn_off(model)
+    if model is None:
+        serving.turn_off()
 
 
 def report(model: nn.Module) -> Report:

@@ -1,9 +1,6 @@
 """Finds and loads kernels, and remembers what this process has loaded."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -18,17 +15,9 @@ from .search import Resolution, Search
 if TYPE_CHECKING:
     import torch
 
+    from .record import LoadedKernel
+
     Device = torch.device | str | int | None
-
-
-@dataclass(frozen=True)
-class LoadedKernel:
-    name: str
-    version: str
-    variant: str
-    path: Path
-    origin: str  # "installed", "cache", "download", "jit" or "reference"
-    fallbacks: tuple[tuple[str, str], ...]  # (op, reason), for calls that a native build handed to its reference
 
 
 class _Fallbacks:
@@ -74,7 +63,7 @@ def get_kernel(
     with locks.working():
         machine = this_machine(device)
         request = make_request(name, machine, version=version, revision=revision, trust_remote_code=trust_remote_code)
-        outcome = outcome_of(request, version)
+        outcome = _outcome(request, version)
     if isinstance(outcome, KernelError):
         raise outcome.with_traceback(None)
     return outcome.module
@@ -118,8 +107,10 @@ def explain(name: Name, *, device: "Device" = None) -> str:
         return str(error)
 
 
-def loaded() -> list[LoadedKernel]:
+def loaded() -> "list[LoadedKernel]":
     """One record for each build that this process has loaded."""
+    from .record import LoadedKernel  # Making a dataclass is slow enough to show in a warm load.
+
     records: dict[ModuleType, LoadedKernel] = {}
     for outcome in list(_outcomes.values()):
         if isinstance(outcome, Resolution) and outcome.module not in records:
@@ -130,20 +121,18 @@ def loaded() -> list[LoadedKernel]:
     return list(records.values())
 
 
-def outcome_of(
-    request: Request, version: int | str | None, load: Callable[[Search], Resolution] = Search.load
-) -> Resolution | KernelError:
+def _outcome(request: Request, version: int | str | None) -> Resolution | KernelError:
     switches = (settings.jit(), settings.disabled(), settings.strict(), settings.offline(), settings.cache_folder())
     asked = (version, request.query.revision, request.scope, request.archs, request.sources, request.trusted)
     key = (
         request.stands_for or request.name,
         request.machine,
-        (request.name, load, *switches, *asked, repr(request.pin)),
+        (request.name, *switches, *asked, repr(request.pin)),
     )
     with locks.thread_lock(key):
         if key not in _outcomes:
             try:
-                _outcomes[key] = _watched(load(Search(request)))
+                _outcomes[key] = _watched(Search(request).load())
             except KernelError as error:
                 _outcomes[key] = error
         return _outcomes[key]

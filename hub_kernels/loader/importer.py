@@ -104,6 +104,6 @@ def _share_submodules(name: str, build_id: str) -> None:
 
     With our submodules in place under that name, it runs `__init__.py` alone, and opens no second library.
     """
-    for key, module in list(sys.modules.items()):
-        if key.startswith(f"{name}."):
-            sys.modules.setdefault(build_id + key.removeprefix(name), module)
+    inside = f"{name}."
+    for key in [key for key in list(sys.modules) if key.startswith(inside)]:
+        sys.modules.setdefault(build_id + key.removeprefix(name), sys.modules[key])

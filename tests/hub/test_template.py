@@ -81,6 +81,18 @@ def test_a_launch_error_is_a_python_exception(kernel, tmp_path):
     assert "CUDA" in run_python(code, folder)
 
 
+def test_the_exported_template_has_a_layer_for_kernelize(kernel, tmp_path):
+    kernels = pytest.importorskip("kernels")
+    cli("export", kernel, "--out", tmp_path / "local")
+    host = kernels.use_kernel_forward_from_hub("Scale")(type("Host", (torch.nn.Module,), {"forward": lambda _, x: x}))()
+    host.factor = 3.0
+    with kernels.use_kernel_mapping(
+        {"Scale": {"cpu": kernels.LocalLayerRepository(tmp_path / "local", layer_name="Scale")}}
+    ):
+        kernels.kernelize(host, mode=kernels.Mode.TRAINING, device="cpu")
+    assert host(torch.ones(1)).item() == 3.0
+
+
 def test_new_overwrites_nothing(tmp_path):
     write(tmp_path / "taken/notes.txt", "mine")
     with pytest.raises(KernelError, match="not empty"):

@@ -1,6 +1,6 @@
 """Mixture-of-experts layers: native kernels where this build has them, plain PyTorch elsewhere."""
 
-from . import reference
+from . import layers, reference
 from ._runtime import set_fallback_handler
 from ._runtime.gates import ClampedGate
 from .examples import example_calls
@@ -12,6 +12,7 @@ __all__ = [
     "ClampedGate",
     "Weight",
     "example_calls",
+    "layers",
     "moe_experts",
     "reference",
     "set_fallback_handler",

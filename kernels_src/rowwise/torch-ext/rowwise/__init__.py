@@ -1,6 +1,6 @@
 """Norms, RoPE, gates, routing and losses: native kernels where this build has them, else plain PyTorch."""
 
-from . import reference
+from . import layers, reference
 from ._runtime import set_fallback_handler
 from ._runtime.gates import ClampedGate
 from .examples import example_calls
@@ -18,6 +18,7 @@ __all__ = [
     "example_calls",
     "gated_activation",
     "layer_norm",
+    "layers",
     "matmul",
     "reference",
     "relu",

@@ -1,5 +1,6 @@
 """State-space scans and their convolution: native kernels where this build has them, plain PyTorch elsewhere."""
 
+from . import layers
 from ._runtime import set_fallback_handler
 from .conv.functional import causal_conv1d
 from .diagonal.functional import diagonal_scan
@@ -14,6 +15,7 @@ __all__ = [
     "causal_conv1d",
     "diagonal_scan",
     "example_calls",
+    "layers",
     "lti_scan",
     "mimo_scan",
     "mimo_state",

@@ -19,7 +19,7 @@ from ._runtime import (
     set_fallback_handler,
 )
 
-__all__ = ["example_calls", "scale", "set_fallback_handler"]
+__all__ = ["example_calls", "layers", "scale", "set_fallback_handler"]
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
@@ -69,3 +69,5 @@ class _Scale(torch.autograd.Function):
 
 
 _scale = differentiable("scale", _Scale, _native_scale)
+
+from . import layers  # noqa: E402 (it imports `scale`)
