@@ -17,7 +17,7 @@ env:
 jobs:
   kernels:
     name: ${{ matrix.name }}
-    runs-on: ubuntu-24.04
+    runs-on: ${{ endsWith(matrix.name, 'aarch64') && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     container: ${{ matrix.image }}
     strategy:
       fail-fast: false
@@ -27,6 +27,8 @@ jobs:
           - { name: cpu, backend: cpu, image: "quay.io/pypa/manylinux_2_28_x86_64" }
           - { name: cu126, backend: cuda, image: "pytorch/manylinux2_28-builder:cuda12.6" }
           - { name: cu130, backend: cuda, image: "pytorch/manylinux2_28-builder:cuda13.0" }
+          - { name: cpu-aarch64, backend: cpu, image: "quay.io/pypa/manylinux_2_28_aarch64" }
+          - { name: cu130-aarch64, backend: cuda, image: "pytorch/manylinuxaarch64-builder:cuda13.0" }
     env:
       BACKEND: ${{ matrix.backend }}
     steps:
@@ -50,13 +52,13 @@ jobs:
         if: matrix.backend == 'cpu'
         run: HUB_KERNELS_SOURCES=dist HUB_KERNELS_JIT=0 .venv/bin/hub-kernels verify
       - name: Build the package itself
-        if: matrix.backend == 'cpu'
+        if: matrix.name == 'cpu'
         run: .venv/bin/pip wheel --no-deps --wheel-dir dist .
       - uses: actions/upload-artifact@v5
         with:
           name: ${{ matrix.name }}
           # Every job writes the same source archives, so one uploads them.
-          path: ${{ matrix.backend == 'cpu' && 'dist/*' || 'dist/*.whl' }}
+          path: ${{ matrix.name == 'cpu' && 'dist/*' || 'dist/*.whl' }}
           if-no-files-found: error
 
   publish:

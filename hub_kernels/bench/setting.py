@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from .. import __version__
-from ..loader import LoadedKernel, get_kernel, loaded
+from ..loader import get_kernel, loaded
+from ..loader.record import LoadedKernel
 
 _LARGE_MEMORY = 15 * 2**30  # what a card of 16 GB reports, at least
 

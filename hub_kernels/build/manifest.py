@@ -126,7 +126,7 @@ def _manifest(document: Document) -> Manifest:
     return manifest
 
 
-def _check_stable_abi(stated: object) -> None:
+def _check_stable_abi(stated: str | dict[str, str]) -> None:
     for version in stated.values() if isinstance(stated, dict) else [stated]:
         if len(parse_version(version)) != 2:
             raise KernelError(f'expected stable-abi to be a torch version, such as "2.10", got {version!r}')

@@ -201,7 +201,7 @@ class _Commands:
             raise KernelError(f"{path} is CUDA code, but it is listed for the {self.machine.backend} backend")
         files = self.source.hash_files(self.source.included_by([path], self.machine.backend))
         tools = [self.cxx.identity, self.cuda and self.cuda.nvcc.identity, str(torch.__version__), self.machine.cpu]
-        tools += [self.dependencies[name].version for name in table.depends if self.dependencies[name].version]
+        tools += filter(None, (show(self.dependencies[name].version) for name in table.depends))
         # Our own headers count by their text, so that copies of hub-kernels in different places share their objects.
         words = [_OUR_HEADER.read_text() if word == str(_OUR_HEADER.parent) else word for word in command]
         words = [_text_of(Path(word)) if word.startswith(str(toolchain.HEADERS)) else word for word in words]

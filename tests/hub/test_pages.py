@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import torch
 
-from hub_kernels import get_kernel, loaded
+from hub_kernels import KernelError, get_kernel, loaded
 from hub_kernels.build import toolchain, workspace
 from hub_kernels.build.manifest import read_manifest
 from hub_kernels.formats.lockfile import read_lock
@@ -66,7 +66,7 @@ def test_the_three_kinds_of_name(release, tmp_path):
 
 
 def test_each_source_of_the_project_serves(release, files, tmp_path, monkeypatch):
-    (settings,) = snippets(USING, "toml")
+    settings = snippets(USING, "toml")[0]
     assert "https://example.org/kernels" in settings
     write(tmp_path / "pyproject.toml", settings.replace("https://example.org/kernels", files.url))
     monkeypatch.delenv("HUB_KERNELS_SOURCES")
@@ -76,6 +76,22 @@ def test_each_source_of_the_project_serves(release, files, tmp_path, monkeypatch
     cli("index", files.folder)
     monkeypatch.chdir(files.folder)  # below the project's root
     assert [get_kernel(name).value() for name in ("near", "moe", "far")] == ["1.1.0", "1.2.0", "1.3.0"]
+
+
+def test_the_stand_ins_of_the_project_serve(hub, tmp_path, monkeypatch):
+    write(tmp_path / "project/pyproject.toml", snippets(USING, "toml")[1])
+    python_wheel(tmp_path / "kernels-community/relu", CPU_VARIANT, name="relu", version="1.1.0")
+    python_wheel(tmp_path / "wheels", CPU_VARIANT, name="activation", version="1.2.0")
+    python_wheel(tmp_path / "activation", CPU_VARIANT, name="activation", version="1.3.0")
+    monkeypatch.setenv("HUB_KERNELS_SOURCES", str(tmp_path / "wheels"))
+    monkeypatch.chdir(tmp_path / "project")
+    asked = [("kernels-community/relu", None), ("org/activation", None), ("org/activation", "main")]
+    assert [get_kernel(name, revision=revision).value() for name, revision in asked] == ["1.1.0", "1.2.0", "1.3.0"]
+    with pytest.raises(KernelError, match='Add one for "org/activation@other"'):
+        get_kernel("org/activation", revision="other")
+    with pytest.raises(KernelError, match="Lock activation instead"):
+        cli("lock", "org/activation")
+    assert not hub.requests
 
 
 def test_locking(release, monkeypatch, restart):
