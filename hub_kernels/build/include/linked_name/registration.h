@@ -5,14 +5,13 @@
 
 extern "C" const char* hub_kernels_namespace(const char* name);
 
-#define HUB_KERNELS_LIBRARY(kind, name, key, library, fill)                                            \
-  static void fill(torch::Library&);                                                                   \
-  [[maybe_unused]] static const bool CONCAT(fill, _done) = [] {                                        \
-    static torch::Library held(torch::Library::kind, hub_kernels_namespace(STRINGIFY(name)), key, __FILE__, \
-                               __LINE__);                                                              \
-    fill(held);                                                                                        \
-    return true;                                                                                       \
-  }();                                                                                                 \
+#define HUB_KERNELS_LIBRARY(kind, name, key, library, fill)                                                            \
+  static void fill(torch::Library&);                                                                                   \
+  [[maybe_unused]] static const bool CONCAT(fill, _done) = [] {                                                        \
+    static torch::Library held(torch::Library::kind, hub_kernels_namespace(STRINGIFY(name)), key, __FILE__, __LINE__); \
+    fill(held);                                                                                                        \
+    return true;                                                                                                       \
+  }();                                                                                                                 \
   void fill(torch::Library& library)
 
 #undef TORCH_LIBRARY_EXPAND

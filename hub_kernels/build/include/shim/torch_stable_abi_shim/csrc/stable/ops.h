@@ -1,4 +1,5 @@
-// Hugging Face's shim is a copy of torch's wrappers under another name. This gives it the wrappers of the torch at hand.
+// Hugging Face's shim is a copy of torch's wrappers under another name. This gives it the wrappers of the torch at
+// hand.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
