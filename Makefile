@@ -44,8 +44,10 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
 
+# A CUDA build of torch pins the toolkit itself. Beside a CPU build, take the version that the release is built with.
 .venv/.nvcc: $(READY)
-	$(BIN)/pip install --quiet --no-build-isolation --editable '.[cuda]'
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[cuda]' \
+		"cuda-toolkit==$$($(BIN)/python -c 'import torch; print(torch.version.cuda or "13.0")').*"
 	touch $@
 
 $(OLDEST)/.ready: requirements-oldest.txt | $(READY)
