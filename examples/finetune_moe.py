@@ -1,16 +1,18 @@
-"""Fine-tunes a mixture-of-experts language model: LoRA on its experts, or every weight.
+"""Fine-tunes a language model on conversations or on text: LoRA on its attention and experts, or every weight.
 
-python examples/finetune_moe.py --model ibm-granite/granite-3.1-1b-a400m-instruct --data book.txt --output-dir out
+python examples/finetune_moe.py --model ibm-granite/granite-3.1-1b-a400m-instruct --data chats.jsonl --output-dir out
 """
 
-from pathlib import Path
 from typing import Any
 
-import readers
+import language
+import lora
 import torch
 import training
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, GraniteMoeConfig, Trainer
+from peft import PeftModel, get_peft_model
+from trainers import LanguageTrainer
+from transformers import AutoConfig, AutoModelForCausalLM, GraniteMoeConfig, Trainer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hub_kernels
 
@@ -25,47 +27,61 @@ TINY = GraniteMoeConfig(
 )
 
 
-def lora_on_experts(rank: int) -> LoraConfig:
-    weights = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]  # a model has one of the first two
-    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=weights)
+class MoeTrainer(LanguageTrainer):
+    source: str  # the model that the run started from
 
-
-def saved_rank(folder: str) -> int | None:
-    """The rank of the adapters in a folder, if it holds any."""
-    return LoraConfig.from_pretrained(folder).r if Path(folder, "adapter_config.json").is_file() else None
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if not self.args.should_save:
+            return
+        if isinstance(self.model, PeftModel):
+            lora.also_fit_the_text_class(self.model.get_base_model(), self.folder(output_dir))
+        else:
+            lora.copy_processor(self.source, self.folder(output_dir))
 
 
 def main(argv: list[str] | None = None) -> Trainer:
     parser = training.make_parser(__doc__, length=512)
+    language.add_chat_options(parser)
     parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
     parser.add_argument("--lora-rank", type=int, default=8, help="(default: 8)")
     full = parser.parse_known_args(argv)[0].full
     options, args = training.parse(parser, argv, family="moe", learning_rate=2e-5 if full else 2e-4)
     if options.lora_rank < 1:
         parser.error(f"expected a --lora-rank of at least 1, got {options.lora_rank}")
-    if options.model and saved_rank(options.model):
-        parser.error(f"expected a whole model, but {options.model} holds adapters; merge them, or go on with --resume")
-    if (checkpoint := args.resume_from_checkpoint) and saved_rank(checkpoint) != (None if full else options.lora_rank):
-        earlier = f"--lora-rank {rank} and no --full" if (rank := saved_rank(checkpoint)) else "--full"
+    if lora.saved_config(options.model):
+        advice = "merge them with merge_lora.py, or go on with --resume"
+        parser.error(f"expected a whole model, but {options.model} holds adapters; {advice}")
+    checkpoint = args.resume_from_checkpoint
+    saved = lora.saved_config(checkpoint)
+    if checkpoint and (saved and saved.r) != (None if full else options.lora_rank):
+        earlier = f"--lora-rank {saved.r} and no --full" if saved else "--full"
         parser.error(f"expected the options that made {checkpoint}: {earlier}; pass those, or start a new run")
-    documents = readers.read_documents(options.data)
+    texts = language.read(options)
 
     hub_kernels.enable()
     if options.tiny:
         options.model = training.save_tiny(AutoModelForCausalLM.from_config(TINY), args)
-    tokenizer = training.load_tokenizer(options)
-    rows = [{"input_ids": ids, "labels": ids} for ids in readers.token_blocks(documents, tokenizer, options.length)]
+    tokenizer = training.load_tokenizer(options.model, options)
+    rows = language.causal_rows(texts, tokenizer, AutoConfig.from_pretrained(options.model), options, args)
 
+    settings: dict[str, Any] = language.chat_settings(options)
     if full:
         # Checkpoints name the experts' weights in a way that from_pretrained converts, and the Trainer does not.
-        source = args.resume_from_checkpoint or options.model
-        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        model = base = lora.load_model(checkpoint or options.model, torch.float32)
+        lora.freeze_other_towers(model)
     else:
-        dtype = torch.bfloat16 if args.bf16 else torch.float32
-        frozen = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
-        model = get_peft_model(frozen, lora_on_experts(options.lora_rank))
+        base = lora.load_model(options.model, torch.bfloat16 if args.bf16 else torch.float32, checkpoint)
+        settings["--model"] = lora.fingerprint(base)
+        if saved:
+            saved.inference_mode, saved.base_model_name_or_path = False, None
+        model = get_peft_model(base, saved or lora.new_config(base, options.lora_rank))
+    if args.label_smoothing_factor and type(base).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        parser.error(f"the Trainer smooths the labels of a {type(base).__name__} unshifted; leave out label smoothing")
 
-    return training.run(Trainer(model, args, torch.utils.data.default_collate, rows, processing_class=tokenizer))
+    trainer = MoeTrainer(model, args, language.causal_batch, *rows, processing_class=tokenizer)
+    trainer.source = options.model
+    return training.run(trainer, options, texts, settings)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import gc
 import importlib
+import json
 import os
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import hub_kernels
 
@@ -15,13 +17,29 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ON_CPU = ["--use-cpu", "--bf16", "false"]
 
 
+def weights(folder):
+    return {
+        f"{path.name}/{name}": one for path in folder.glob("*.safetensors") for name, one in load_file(path).items()
+    }
+
+
+def chat(*contents):
+    """A row whose turns are the user's and the assistant's in turn."""
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]}
+
+
 @pytest.fixture(autouse=True)
-def _as_a_script(monkeypatch):
+def _as_a_script(monkeypatch, tmp_path_factory):
     """The examples import their neighbours, and neither they nor the Trainer tidy up."""
     from accelerate.state import AcceleratorState
 
+    datasets = pytest.importorskip("datasets")
     monkeypatch.syspath_prepend(EXAMPLES)
+    cache = tmp_path_factory.getbasetemp() / "datasets"
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     environment = dict(os.environ)
+    os.environ["HF_DATASETS_CACHE"] = str(cache)
     os.environ["HUB_KERNELS_STRICT"] = "1"
     gc.freeze()  # The Trainer collects garbage at each run, and `enable` looks at every object.
     yield
@@ -33,8 +51,16 @@ def _as_a_script(monkeypatch):
 
 
 @pytest.fixture
-def readers():
-    return importlib.import_module("readers")
+def saved(tmp_path):
+    """Writes a file of a text, of bytes, or of a list of rows as JSON Lines."""
+
+    def save(content, name="data.jsonl"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
 
 
 @pytest.fixture

@@ -23,6 +23,8 @@ from hub_kernels import loader
 from hub_kernels.models import XmcHead
 from hub_kernels.ops import _dispatch
 
+from .conftest import weights
+
 KERNELS = {"moe": "moe", "mra": "mra", "mamba3": "ssm", "xmc": "gemm"}
 LOADERS = {"moe": AutoModelForCausalLM, "mra": AutoModelForMaskedLM, "mamba3": AutoModelForCausalLM, "xmc": AutoModel}
 
@@ -50,12 +52,6 @@ def steady_masks(monkeypatch):
 
 def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-def weights(folder):
-    return {
-        f"{path.name}/{name}": one for path in folder.glob("*.safetensors") for name, one in load_file(path).items()
-    }
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -150,43 +146,6 @@ def test_a_finished_run_learns_from_its_first_added_step(finetune, name, tmp_pat
     assert moved == {key.split("/")[0] for key in before}
 
 
-def test_an_earlier_run_of_another_kind_is_explained(finetune, tmp_path, capsys):
-    finetune("moe", "--tiny", "--max-steps", 1, "--lora-rank", 2, folder="lora")
-    finetune("moe", "--tiny", "--max-steps", 1, "--full", folder="full")
-    for folder, arguments, message in [
-        ("lora", ["--tiny", "--resume"], "--lora-rank 2 and no --full"),
-        ("lora", ["--tiny", "--resume", "--full", "--lora-rank", 2], "--lora-rank 2 and no --full"),
-        ("full", ["--tiny", "--resume"], "checkpoint-1: --full"),
-        ("out", ["--model", tmp_path / "lora", "--data", __file__], "holds adapters"),
-        ("full/config.json", ["--tiny"], "got the file"),
-    ]:
-        with pytest.raises(SystemExit):
-            finetune("moe", *arguments, folder=folder)
-        assert message in capsys.readouterr().err
-
-
-def test_a_checkpoint_of_another_example_is_refused_and_left_alone(finetune, tmp_path, capsys):
-    def files():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-
-    runs = {"lora": ["moe"], "full": ["moe", "--full"], "mra": ["mra"], "mamba3": ["mamba3"], "xmc": ["xmc"]}
-    for folder, arguments in runs.items():
-        finetune(*arguments, "--tiny", "--max-steps", 1, folder=folder)
-    before = files()
-    for folder, (owner, *_) in runs.items():
-        for other in sorted({"moe", "mra", "mamba3", "xmc"} - {owner}):
-            for steps in (1, 30):  # The earlier run has reached the first.
-                with pytest.raises(SystemExit, match="2"):
-                    finetune(other, "--tiny", "--resume", "--max-steps", steps, folder=folder)
-                assert f"checkpoint-1 is of finetune_{owner}.py" in capsys.readouterr().err
-    assert files() == before
-
-    (tmp_path / "mra/checkpoint-1/config.json").unlink()
-    with pytest.raises(SystemExit, match="2"):
-        finetune("mra", "--tiny", "--resume", folder="mra")
-    assert "config.json can't be read" in capsys.readouterr().err
-
-
 def test_an_earlier_head_keeps_its_labels(finetune, tmp_path, capsys):
     def data(label):
         (tmp_path / "rows.jsonl").write_text(json.dumps({"text": "one", "labels": [label]}))
@@ -200,6 +159,24 @@ def test_an_earlier_head_keeps_its_labels(finetune, tmp_path, capsys):
     with pytest.raises(SystemExit):
         finetune(*again, *data(8), "--num-labels", 9, folder="other")
     assert "expected the 8 labels of the head" in capsys.readouterr().err
+
+
+def test_mamba3_starts_from_a_config_and_resumes(finetune, saved, tmp_path):
+    finetune("mamba3", "--tiny", "--max-steps", 1, folder="first")
+    sizes = {"hidden_size": 32, "intermediate_size": 0, "num_hidden_layers": 1, "state_size": 16, "head_dim": 16}
+    arguments = ["mamba3", "--tokenizer", tmp_path / "first", "--data", saved("abc " * 20, "a.txt"), "--length", 16]
+    arguments += ["--max-steps", 2, "--save-steps", 1, "--config", saved(json.dumps(sizes), "sizes.json")]
+    config = finetune(*arguments, folder="whole").model.config
+    assert (config.hidden_size, config.vocab_size) == (32, 260)
+    finetune(*arguments, "--resume-from-checkpoint", tmp_path / "whole/checkpoint-1")
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+    saved(json.dumps({"d_model": 32, "n_layer": 1, "d_intermediate": 0, "ssm_cfg": {"layer": "Mamba3"}}), "sizes.json")
+    assert finetune(*arguments, folder="authors").model.config.hidden_size == 32
+    for fields, message in [({"vocab_size": 9}, "at least 260"), ({"model_type": "bert"}, "a Mamba-3 config")]:
+        saved(json.dumps(sizes | fields), "sizes.json")
+        with pytest.raises(SystemExit, match=message):
+            finetune(*arguments, folder="other")
 
 
 def test_a_model_without_experts_is_said_to_use_no_kernel(finetune, tmp_path, capsys, monkeypatch):
@@ -230,6 +207,12 @@ def test_a_model_without_a_tokenizer_is_refused(finetune, tmp_path):
         ("moe --tiny --max-step5 1", "unrecognized arguments"),
         ("moe --tiny --resume-from-checkpoint absent", "expected a checkpoint's folder"),
         ("moe --tiny --lora-rank 0", "at least 1"),
+        ("moe --tiny --do-eval", "expected --eval-data"),
+        ("mra --tiny --eval-strategy epoch", "expected --eval-data"),
+        ("mamba3 --tiny --do-predict", "writes no predictions"),
+        ("mamba3 --tiny --config config.json", "without --model or --tiny"),
+        ("mra --tiny --label-columns tag", "expected --classify"),
+        ("xmc --tiny --load-best-model-at-end --save-strategy no", "without its head"),
         ("xmc --tiny --num-labels 0", "at least 1"),
         ("mra --tiny --length 5000", "at most the model's 4096"),
         ("xmc --tiny --gradient-accumulation-steps 2", "no gradient accumulation"),

@@ -13,27 +13,30 @@ import torch
 from safetensors.torch import load_file
 
 from ..ranks import gloo_threads, lasting_gloo_threads, run_ranks
-from .conftest import EXAMPLES, ON_CPU
+from .conftest import EXAMPLES, ON_CPU, chat
 
 STEPS = ["--tiny", "--max-steps", "4", "--save-steps", "2", "--logging-steps", "1"]
 
 
 def runs(folder):
-    texts = ["--data", str(folder / "rows.jsonl")]
+    rows, chats = str(folder / "rows.jsonl"), str(folder / "chats.jsonl")
     return {
-        "lora": ["moe"],
+        "lora": ["moe", "--data", chats, "--eval-data", chats, "--no-packing"],
         "full": ["moe", "--full"],
         "mra": ["mra"],
         "mamba3": ["mamba3"],
         "sparse": ["xmc"],
-        "texts": ["xmc", *texts],
+        "texts": ["xmc", "--data", rows, "--eval-data", rows, "--per-device-eval-batch-size", "2"],
     }
 
 
 def losses(folder):
-    return [
-        entry["loss"] for entry in json.loads((folder / "checkpoint-4/trainer_state.json").read_text())["log_history"]
-    ]
+    """With the held-out scores."""
+    history = json.loads((folder / "checkpoint-4/trainer_state.json").read_text())["log_history"]
+    scores = {
+        (entry["step"], name): entry[name] for entry in history for name in entry if "loss" in name or "@" in name
+    }
+    return {(step, name): value for (step, name), value in scores.items() if name == "loss" or step == 0}
 
 
 def steady(patch):
@@ -50,7 +53,9 @@ def steady(patch):
 
 @pytest.mark.slow
 def test_two_ranks_follow_one_process_and_resume(finetune, tmp_path, monkeypatch):
-    rows = [{"text": f"row {row}", "labels": [row % 3, 40][: row % 7]} for row in range(24)]
+    rows = [{"text": f"row {row}", "labels": [row % 3, 40][: row % 7]} for row in range(25)]
+    chats = [chat("a" * (row % 5), "b" * (row % 3)) for row in range(17)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     run_ranks(2, __name__, tmp_path)
     assert [json.loads((tmp_path / f"threads{rank}.json").read_text()) for rank in range(2)] == [[], []]

@@ -28,6 +28,25 @@ def test_with_all_blocks_it_equals_roberta_without_a_call_of_enable(device, posi
     assert error(got, expected) < 1e-4
 
 
+@pytest.mark.parametrize("head", ["MaskedLM", "SequenceClassification", "TokenClassification"])
+@pytest.mark.parametrize("family", ["Roberta", "XLMRoberta", "Bert"])
+def test_each_family_and_head_gives_the_same_logits_also_once_saved(family, head, tmp_path, everywhere):
+    torch.manual_seed(0)
+    changes = {"max_position_embeddings": 66, "initializer_range": 0.2, "id2label": dict(enumerate("abc"))}
+    config = getattr(transformers, f"{family}Config")(**TINY | changes)
+    source, inputs = getattr(transformers, f"{family}For{head}")(config).eval(), batch([64, 40])
+    model = mra_from_roberta(source, max_position_embeddings=128)
+    model.save_pretrained(tmp_path)
+    hub_kernels.enable()
+    again = getattr(transformers, f"AutoModelFor{head}").from_pretrained(tmp_path)
+
+    tokens = ... if head == "SequenceClassification" else inputs["attention_mask"].bool()
+    assert error(model(**inputs).logits[tokens], source(**inputs).logits[tokens]) < 1e-4
+    assert torch.equal(again(**inputs).logits, model(**inputs).logits)
+    assert again.config.pad_token_id == config.pad_token_id
+    assert head == "MaskedLM" or again.config.id2label == config.id2label
+
+
 def test_longer_inputs_repeat_the_positions():
     roberta = tiny_roberta()
     model = mra_from_roberta(roberta, max_position_embeddings=300)
@@ -68,7 +87,7 @@ def test_the_stock_kernel_is_not_fetched_and_disable_says_so(monkeypatch, caplog
 @pytest.mark.parametrize(
     ("model", "settings", "message"),
     [
-        ({"head": "RobertaModel"}, {}, "expected a RobertaForMaskedLM, got RobertaModel"),
+        ({"head": "RobertaModel"}, {}, "with a head, got RobertaModel"),
         ({"pad_token_id": 0}, {}, "pad_token_id 1"),
         ({}, {"blocks_per_row": 8}, "block_per_row.*got 'blocks_per_row'"),
         ({}, {"hidden_size": 8}, "got 'hidden_size'"),
