@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     else:
         model = Mamba3ForCausalLM(new_config(options.config, tokenizer)).float()
     rows = language.causal_rows(texts, tokenizer, model.config, options, args)
-    trainer = LanguageTrainer(model, args, language.causal_batch, *rows, processing_class=tokenizer)
+    trainer = LanguageTrainer(model, args, language.causal_batch, rows, tokenizer)
     return training.run(trainer, options, texts, language.chat_settings(options))
 
 

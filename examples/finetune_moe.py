@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     if args.label_smoothing_factor and type(base).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         parser.error(f"the Trainer smooths the labels of a {type(base).__name__} unshifted; leave out label smoothing")
 
-    trainer = MoeTrainer(model, args, language.causal_batch, *rows, processing_class=tokenizer)
+    trainer = MoeTrainer(model, args, language.causal_batch, rows, tokenizer)
     trainer.source = options.model
     return training.run(trainer, options, texts, settings)
 

@@ -115,7 +115,7 @@ def masked_trainer(
         columns = dict.fromkeys(("input_ids", "labels")[: 1 + held_out], INTEGERS)
         rows.append(some.prepared(masked_rows, columns, tokenizer=tokenizer, length=options.length, held_out=held_out))
     model = load(AutoModelForMaskedLM, source, config, options.length)
-    return MaskedTrainer(model, args, DataCollatorForLanguageModeling(tokenizer), *rows, processing_class=tokenizer)
+    return MaskedTrainer(model, args, DataCollatorForLanguageModeling(tokenizer), rows, tokenizer)
 
 
 def classifier_trainer(
@@ -142,15 +142,14 @@ def classifier_trainer(
     if not has_head:
         model.config.classifier_activation = None  # A new head has no need of RoBERTa's tanh.
     collator = partial(classified_batch, size=classes.size, single=single)
-    return ClassifierTrainer(model, args, collator, *rows, processing_class=tokenizer)
+    return ClassifierTrainer(model, args, collator, rows, tokenizer)
 
 
 def main(argv: list[str] | None = None) -> Trainer:
     parser = training.make_parser(__doc__, length=4096)
     parser.add_argument("--classify", action="store_true", help="learn the texts' labels, in place of masked tokens")
     labels.add_options(parser)
-    batches = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
-    options, args = training.parse(parser, argv, family="mra", **batches)
+    options, args = training.parse(parser, argv, family="mra", per_device_train_batch_size=2)
     if not options.classify and (options.label_columns or options.label_separator is not None):
         parser.error("expected --classify with the options for labels; add it, or leave them out")
     texts: Any = (

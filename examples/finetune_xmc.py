@@ -141,9 +141,10 @@ def main(argv: list[str] | None = None) -> XmcTrainer:
     has_text = given is not None and Source(given).is_table
     # A pretrained encoder's outputs start out alike, so the updates of a batch's rows pile up in the head.
     parser.set_defaults(head_learning_rate=0.001 if has_text else 0.01)
-    batches = {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 32}
     rate = 5e-5 if has_text else 3e-3
-    options, args = training.parse(parser, argv, "sparse.txt", family="xmc", learning_rate=rate, **batches)
+    options, args = training.parse(
+        parser, argv, "sparse.txt", family="xmc", learning_rate=rate, per_device_train_batch_size=32
+    )
     if args.gradient_accumulation_steps > 1 or args.fp16 or args.learning_rate <= 0:
         parser.error("expected a positive --learning-rate, no gradient accumulation and no --fp16, for the head's step")
     if args.load_best_model_at_end:
@@ -184,7 +185,7 @@ def main(argv: list[str] | None = None) -> XmcTrainer:
 
     collator = partial(collate, tokenizer=tokenizer, length=options.length)
     rate, names = options.head_learning_rate, classes.names
-    trainer = XmcTrainer(head, rate, names, encoder, args, collator, *rows, processing_class=tokenizer)
+    trainer = XmcTrainer(head, rate, names, encoder, args, collator, rows, tokenizer)
     training.run(trainer, options, data, {})
     return trainer
 

@@ -45,6 +45,8 @@ def causal_rows(
         options.length = min(CHAT_LENGTH, getattr(config, "max_position_embeddings", CHAT_LENGTH))
         if "per_device_train_batch_size" not in options.given:
             args.per_device_train_batch_size = CHAT_BATCH
+            if "per_device_eval_batch_size" not in options.given:
+                args.per_device_eval_batch_size = CHAT_BATCH
     if options.chat_template not in (None, "none"):
         try:
             tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
@@ -92,7 +94,7 @@ def causal_batch(rows: list[Row]) -> dict[str, Tensor]:
     width = max(len(row["input_ids"]) for row in rows)
     batch = {
         "input_ids": padded([row["input_ids"] for row in rows], 0),
-        "labels": padded([row.get("labels", row["input_ids"]) for row in rows], IGNORED),
+        "labels": padded([row.get("labels") or row["input_ids"] for row in rows], IGNORED),
     }
     if any(row.get("position_ids", []).count(0) > 1 for row in rows):
         positions = [row["position_ids"] for row in rows]

@@ -46,9 +46,11 @@ class Records:
         """
 
         def generate() -> Iterator[Row]:
-            rows = prepare(self.read(), **settings)
-            yield next(rows, None) or stop(self.name, "expected some tokens to learn, got none; give other data")
-            yield from rows
+            row = None
+            for row in prepare(self.read(), **settings):
+                yield row
+            if row is None:
+                stop(self.name, "expected some tokens to learn, got none; give other data")
 
         scripts = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         key = Hasher.hash([self.digest, prepare.__name__, list(columns), settings, scripts])

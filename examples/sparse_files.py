@@ -55,7 +55,7 @@ class SparseRows(Records):
 
         lines, count = numbered_lines(), 0
         first_place, first = next(lines, (self.name, ""))
-        sizes = [None, labels.MOST_LABELS, self._options.num_labels or labels.MOST_LABELS]
+        sizes = [0, labels.MOST_LABELS, self._options.num_labels or labels.MOST_LABELS]
         if re.fullmatch(r"[0-9]+(\s+[0-9]+)+", first.strip()):
             sizes = [int(size) for size in first.split()]
             if len(sizes) != 3 or not all(0 < size <= labels.MOST_LABELS for size in sizes):
@@ -71,7 +71,7 @@ class SparseRows(Records):
                         stop(place, f"expected {kind} ids from 0 to {size - 1}, got {short(line)}")
                 yield place, record | {"labels": sorted(set(map(int, record["labels"])))}
             count += len(some)
-        if sizes[0] not in (None, count):
+        if sizes[0] not in (0, count):
             stop(first_place, f"expected the number of rows that follow, {count}, got {short(first)}")
 
     def _arff(self) -> Rows:
@@ -97,7 +97,8 @@ class SparseRows(Records):
             unsaid = {i: kind[0] for i, (_, kind) in enumerate(attributes) if _is_set_by_default(kind)}
             for row in content["data"]:
                 cells = sorted((unsaid | row).items()) if is_sparse else enumerate(row)
-                place, record = f"{self.name}, line {number}", {"features": [], "values": [], "labels": []}
+                place = f"{self.name}, line {number}"
+                record: Row = {"features": [], "values": [], "labels": []}
                 for column, cell in cells:
                     if (value := _number(cell)) is None or (column in targets and value not in (0, 1)):
                         expected = "0 or 1" if column in targets else "a number"

@@ -32,7 +32,9 @@ class Texts(Records):
             return
         table = sources.open_table(source)
         columns = [table.need(column, _ADVICE) for column in columns] if columns else _usual_columns(table)
-        extras = {name: column for name in ("system", "tools") if (column := table.find(name)) not in (None, *columns)}
+        extras = {
+            name: column for name in ("system", "tools") if (column := table.find(name)) and column not in columns
+        }
         self.is_pairs = len(columns) > 1 and not _holds_messages(table.first[columns[-1]])
         self.is_chat = len(columns) > 1 or _is_conversation(columns[0], table.first[columns[0]])
 

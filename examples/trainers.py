@@ -16,8 +16,13 @@ Sums = dict[str, Any]  # of each metric over a batch, and the "count" that they 
 class ExampleTrainer(Trainer):
     """A subclass says how a batch is scored."""
 
+    model: Any
     settings: dict[str, Any]
     scores: tuple[tuple[int, dict[str, float]], ...] = ()  # of each evaluation, with its step
+
+    def __init__(self, model: Any, args: Any, collate: Any, rows: list[Any], tokenizer: Any) -> None:
+        """`rows` are those to train on, and then the held-out ones if there are any."""
+        super().__init__(model, args, collate, rows[0], rows[1] if rows[1:] else None, tokenizer)
 
     def score(self, rows: list[Row]) -> Sums:
         raise NotImplementedError

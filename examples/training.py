@@ -98,6 +98,8 @@ def parse(
         parser.error("expected --eval-data to evaluate on, got none; give it, or leave out the options of evaluation")
     if given.do_predict or ("do_train" in options.given and not given.do_train):
         parser.error("this script always trains, and writes no predictions; leave out --do-train and --do-predict")
+    if "per_device_eval_batch_size" not in options.given:
+        given.per_device_eval_batch_size = given.per_device_train_batch_size
     if given.eval_steps and "eval_strategy" not in options.given:
         given.eval_strategy = "steps"
     if given.use_cpu:  # A rank's device is otherwise "cpu:0", on which transformers 5.17 can't resume.
