@@ -38,7 +38,10 @@ def _size(row: Row) -> int:
 def _sequences(records: Rows, tokenizer: Any, length: int, template: bool, truncate: bool) -> Iterator[Row]:
     longest, place_of_longest, too_long = length, "", 0
     closers = (*(token for token in tokenizer.get_added_vocab() if token.strip()), tokenizer.eos_token or "")
+    in_parts = template and _needs_parts(tokenizer)
     for place, record in records:
+        if in_parts:
+            record["messages"] = [one | {"content": _parts(one["content"])} for one in record["messages"]]
         try:
             texts = _with_template(record, tokenizer, closers) if template else [_without_template(record, tokenizer)]
         except (TemplateError, TypeError, ValueError) as error:
@@ -63,6 +66,22 @@ def _sequences(records: Rows, tokenizer: Any, length: int, template: bool, trunc
             f"expected at most {length} tokens in a conversation, got {longest}. This is the longest of {too_long} "
             f"that are too long; pass --length {longest}, or --truncate to leave out their ends",
         )
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """The templates of some multimodal models leave out a content that is a string, without an error."""
+
+    def keeps(content: Any) -> bool:
+        try:
+            return "a probe" in tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        except (TemplateError, TypeError):
+            return False
+
+    return not keeps("a probe") and keeps(_parts("a probe"))
+
+
+def _parts(text: str) -> list[Row]:
+    return [{"type": "text", "text": text}]
 
 
 def _with_template(record: Row, tokenizer: Any, closers: tuple[str, ...]) -> list[Rendered]:

@@ -37,7 +37,7 @@ class MoeTrainer(LanguageTrainer):
         if isinstance(self.model, PeftModel):
             lora.also_fit_the_text_class(self.model.get_base_model(), self.folder(output_dir))
         else:
-            lora.copy_processor(self.source, self.folder(output_dir))
+            lora.copy_processor(self.model, self.source, self.folder(output_dir))
 
 
 def main(argv: list[str] | None = None) -> Trainer:

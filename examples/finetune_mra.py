@@ -126,6 +126,8 @@ def classifier_trainer(
     known = labels.Classes(len(names), None if names[0] == "LABEL_0" else names) if has_head else None
     classes = texts[0].classes(known)
     single = config.problem_type != _MULTI if has_head else texts[0].has_one_label_a_row
+    if texts[0].widths.keys() == {0, 1} and not has_head:
+        sys.exit(f"{texts[0].widths[0]}: expected one label as in the other rows, got none; mend or remove the row")
     if classes.size < 1 + single:
         sys.exit(f"{texts[0].name}: expected at least two classes, got {classes.size}; check the labels and --model")
     rows, columns = [], dict.fromkeys(("input_ids", "labels"), INTEGERS)
@@ -150,7 +152,7 @@ def main(argv: list[str] | None = None) -> Trainer:
     parser.add_argument("--classify", action="store_true", help="learn the texts' labels, in place of masked tokens")
     labels.add_options(parser)
     options, args = training.parse(parser, argv, family="mra", per_device_train_batch_size=2)
-    if not options.classify and (options.label_columns or options.label_separator is not None):
+    if not options.classify and options.given & {"label_columns", "label_separator", "exact_labels"}:
         parser.error("expected --classify with the options for labels; add it, or leave them out")
     texts: Any = (
         [labels.LabelledTexts(one, options) for one in options.sources] if options.classify else language.read(options)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import partial
@@ -16,8 +17,9 @@ from texts import text_in
 
 MOST_LABELS = 2**30
 _MOST_UNUSED_IDS = 100_000  # unless a hundredth of the ids are used, or their number is given
-_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*)?"
+_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*)?(?:[eE][+-][0-9]{2})?"
 _NUMBERS = re.compile(rf"{_NUMBER}(?:[\s,;|]+{_NUMBER})*")
+_THOUSANDS = re.compile(r"[0-9]{1,3}([,\s][0-9]{3})+")
 _ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|([^\s,]+)""")
 _TRUTHS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
 
@@ -34,6 +36,7 @@ class Classes(NamedTuple):
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label-columns", nargs="+", help="the column of labels, or one of 0 and 1 for each label")
     parser.add_argument("--label-separator", help='what stands between the names in one cell; "" if there is one name')
+    parser.add_argument("--exact-labels", action="store_true", help="keep names that look alike, or stand among ids")
 
 
 class LabelledTexts(Records):
@@ -50,19 +53,25 @@ class LabelledTexts(Records):
         self.widths: dict[int, str] = {}  # and each number of labels in a row
         self.ones: set[int] = set()  # how many ones the rows have, which matters if they are multi-hot
         self.repeats = False
+        lists: dict[bool, str] = {}  # a cell of several numbers that could be one, as "1,200", and one that could not
 
         def parse(row: Row) -> Row:
             text = "\n\n".join(text_in(row, column) for column in texts)
             if are_flags:
                 return {"text": text, "labels": [column for column in columns if _flag(row, column)]}
-            found = _labels_in(row.get(columns[0]), columns[0], options.label_separator)
+            found = _labels_in(cell := row.get(columns[0]), columns[0], options.label_separator)
+            if isinstance(cell, str) and len(found) > 1 and options.label_separator is None:
+                lists.setdefault(bool(_THOUSANDS.fullmatch(cell.strip())), cell)
             return {"text": text, "labels": [self.names[int(one)] for one in found] if self.names else found}
 
         super().__init__(source.name, partial(table.parsed, list(dict.fromkeys(texts + columns)), parse), self._see)
         self.is_binary = self.places.keys() <= {0, 1}
-        if self.is_binary and self.repeats and len(self.widths) > 1:
-            (width, _), (other, place), *_ = self.widths.items()
-            stop(place, f"expected {width} multi-hot labels as in the first row, got {other}; mend the row")
+        if lists.keys() == {True}:
+            advice = "write one id without separators, or pass --label-separator if it is several"
+            stop(self.name, f"expected labels that can be read in one way, got {short(lists[True])}; {advice}")
+        if not self.names and not options.exact_labels:
+            self._refuse_strays()
+        self._refuse_broken_multi_hot()
 
     def _see(self, place: str, record: Row) -> None:
         found = record["labels"]
@@ -71,6 +80,28 @@ class LabelledTexts(Records):
         self.widths.setdefault(len(found), place)
         self.ones.add(found.count(1))
         self.repeats |= len(set(found)) < len(found)
+
+    def _refuse_strays(self) -> None:
+        """Each would become a label of its own: "n/a" among ids, or "Tea" beside "tea"."""
+        advice = "mend the row, or pass --exact-labels if this is meant"
+        names = [label for label in self.places if isinstance(label, str)]
+        if 0 < len(names) <= len(self.places) / 2:
+            stop(self.places[names[0]], f"expected an id like the other labels, got {short(names[0])}; {advice}")
+        seen: dict[str, str] = {}
+        for name in names:
+            if (first := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+                stop(self.places[name], f"expected one spelling of a label, got {first!r} and {name!r}; {advice}")
+
+    def _refuse_broken_multi_hot(self) -> None:
+        """With a row of another length, or with another number in it, the lists would be read as ids."""
+        if self.repeats and self.is_binary and len(self.widths) > 1:
+            (width, _), (other, place), *_ = self.widths.items()
+            stop(place, f"expected {width} multi-hot labels as in the first row, got {other}; mend the row")
+        if self.repeats and not self.is_binary and len(self.widths) == 1 and 0 in self.places:
+            label = next(label for label in self.places if label not in (0, 1))
+            stop(
+                self.places[label], f"expected lists of 0 and 1, or of ids without repeats, got {label!r}; mend the row"
+            )
 
     def is_multi_hot(self, known: Classes | None = None) -> bool:
         """As ids, lists of 0 and 1 that are all as long would repeat a label, or give every row the same labels."""
@@ -161,7 +192,7 @@ def _label_columns(table: Table, texts: list[str], given: list[str] | None) -> t
     flags = [
         column for column in others if not re.fullmatch(r"(.*[ _])?(id|idx|index)|unnamed: 0|__.*", column.lower())
     ]
-    if len(flags) < 2 or any(truth_of(table.first[column]) is None for column in flags):
+    if sum(truth_of(table.first[column]) is not None for column in flags) < 2:
         table.lacks('a column "labels" or "label", or columns of 0 and 1', advice)
     return flags, True
 
@@ -202,12 +233,12 @@ def _split(cell: str, separator: str | None) -> list[Any]:
 
 def _label(value: Any) -> Label:
     if isinstance(value, str):
-        value = value.strip()
+        value = unicodedata.normalize("NFC", value.strip())
         if value.lower() in ("true", "false"):
             return int(value.lower() == "true")
         if not re.fullmatch(_NUMBER, value):
             return value or _label(None)
-        value = float(value) if "." in value else int(value)
+        value = int(value) if value.isdigit() else float(value)
     if not isinstance(value, int | float) or value < 0 or value % 1:
         raise ValueError(f"expected a label as a name or a whole number from 0, got {short(value)}; mend the row")
     return int(value)

@@ -61,6 +61,10 @@ def causal_rows(
             )
         if not template and not some.is_pairs:
             sys.exit(f"{some.name}: expected a chat template for its messages, got none; give one as --chat-template")
+        if not tokenizer.is_fast:
+            sys.exit(
+                "expected a tokenizer with a tokenizer.json, which can locate the answers; give one as --tokenizer"
+            )
         columns = dict.fromkeys(("input_ids", "labels", "position_ids"), INTEGERS)
         settings = {"template": template, "truncate": options.truncate, "pack": not options.no_packing}
         return some.prepared(chat.packed_rows, columns, tokenizer=tokenizer, length=options.length, **settings)

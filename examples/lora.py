@@ -4,6 +4,7 @@ import hashlib
 import re
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +97,9 @@ def also_fit_the_text_class(model: Any, folder: Path) -> None:
     (folder / f".{_WEIGHTS}.partial").replace(folder / _WEIGHTS)
 
 
-def copy_processor(source: str, folder: Path) -> None:
+def copy_processor(model: Any, source: str, folder: Path) -> None:
     """A multimodal model can't read images or sound without these files, which training leaves as they are."""
-    for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
-        if found := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
-            shutil.copyfile(found, folder / name)
+    if model.config.get_text_config() is not model.config:
+        for name in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
+            with suppress(OSError):  # A model has only some of them.
+                shutil.copyfile(str(cached_file(source, name)), folder / name)

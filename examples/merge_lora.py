@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"expected the model that {options.adapters} was trained on, but {source} has other weights")
     PeftModel.from_pretrained(frozen, options.adapters).merge_and_unload().save_pretrained(options.merged)
     AutoTokenizer.from_pretrained(options.adapters).save_pretrained(options.merged)
-    lora.copy_processor(source, options.merged)
+    lora.copy_processor(frozen, source, options.merged)
     print(f"Saved in {options.merged}")
 
 

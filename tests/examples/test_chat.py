@@ -46,6 +46,7 @@ def loss_alone(model, tokenizer):
     ("body", "end", "expected"),
     [
         ("m.content", "</s> ", ["<s>u:q</s> <s>a:[x-y</s>] <s>u:r</s> <s>a:[z</s>]"]),
+        ("m.content[0].text", "</s>", ["<s>u:q</s><s>a:[x-y</s>]<s>u:r</s><s>a:[z</s>]"]),
         (  # It drops the reasoning of earlier turns.
             "m.content.split('-')[-1] if not loop.last else m.content",
             "</s>",
@@ -146,7 +147,7 @@ def test_adapters_fit_each_class_and_merge_into_a_stock_model(finetune, saved, t
     held_out = loss_alone(merged, AutoTokenizer.from_pretrained(tmp_path / "merged"))
     assert trainer.scores[-1][1]["eval_loss"] == pytest.approx(held_out, rel=1e-5)
     assert merged.state_dict().keys() == base.state_dict().keys()
-    assert (tmp_path / "merged/preprocessor_config.json").exists()
+    assert (tmp_path / "merged/preprocessor_config.json").exists() == (make is qwen_with_vision)
 
     for arguments, message in [
         ([out, tmp_path / "base"], "expected a new folder"),

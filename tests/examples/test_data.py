@@ -35,7 +35,9 @@ def source(path, **options):
 
 
 def settings(**changes):
-    return argparse.Namespace(**dict.fromkeys(["columns", "label_columns", "label_separator", "num_labels"]) | changes)
+    return argparse.Namespace(
+        **dict.fromkeys(["columns", "label_columns", "label_separator", "exact_labels", "num_labels"]) | changes
+    )
 
 
 def records(path, columns=None, **options):
@@ -197,6 +199,7 @@ def test_labels_in_columns_in_one_cell_and_of_a_data_set(saved, tmp_path):
     assert labelled(file, columns=["body"], label_columns=["tea", "p*"]) == expected
     file = saved("text,tags\na,pot|tea\nb,pot\n", "a.csv")
     assert labelled(file, (2, ["tea", "pot"]), label_columns=["tags"], label_separator="|") == expected
+    assert labelled(saved("text,label\na,tea\nb,Tea\n", "a.csv"), exact_labels=True) == ([[1], [0]], 2, ["Tea", "tea"])
     data = datasets.Dataset.from_dict({"text": ["a", "b"], "labels": [[0, 1], [1]]})
     data.cast_column("labels", datasets.List(datasets.ClassLabel(names=["tea", "pot"]))).save_to_disk(tmp_path / "set")
     assert labelled(tmp_path / "set") == expected
@@ -208,6 +211,10 @@ def test_labels_in_columns_in_one_cell_and_of_a_data_set(saved, tmp_path):
         ([[1], [900000001]], None, "line 2: expected label ids that count from 0, got 900000001"),
         ([[1, 0, 0], [0, 1]], None, "line 2: expected 3 multi-hot labels"),
         ([[1, 0, 0]], (5,), "multi-hot lists of 5 labels, got 3"),
+        ([[1, 0, 0], [0, 2, 0]], None, "line 2: expected lists of 0 and 1, .* got 2"),
+        (["3", "1,200"], None, "read in one way, got '1,200'"),
+        ([1, 2, "n/a"], None, "line 3: expected an id like the other labels"),
+        (["tea", "Tea."], None, "line 2: expected one spelling"),
         (["tea, pot"], None, "--label-separator ','"),
         (["[tea, pot]"], None, "expected a list such as"),
         (["tea", "pot"], (1, ["tea"]), "line 2: expected labels among"),

@@ -1,4 +1,4 @@
-"""The commands of docs/trl.md, on a tiny model. TRL's scripts run in this process, and tests/test_run.py tests `run`."""
+"""The commands of docs/trl.md, on a tiny model. TRL's scripts run in this process; test_run.py tests `run`."""
 
 import json
 import runpy
