@@ -1,6 +1,7 @@
 """Prepares the rows that a language model trains on, and makes batches of them."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ from torch import Tensor
 from transformers import TrainingArguments
 
 CHAT_LENGTH, CHAT_BATCH = 2048, 2
+_PIECE = 2**14  # characters
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")  # where a cut changes no token
 
 
 def add_chat_options(parser: argparse.ArgumentParser) -> None:
@@ -79,18 +82,26 @@ def blocks(records: Rows, tokenizer: Any, length: int, fill: bool) -> Iterator[R
     rest: list[int] = []
     has_text = False
     for _, record in records:
-        for start in range(0, len(record["text"]) or 1, CHARACTERS_AT_ONCE):
-            piece = record["text"][start : start + CHARACTERS_AT_ONCE]
+        for piece in _pieces(record["text"]):
             ids = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
             has_text |= bool(ids)
-            ends = record["ends"] and end is not None and start + CHARACTERS_AT_ONCE >= len(record["text"])
-            rest += ids + [end] * ends
-            whole = len(rest) - len(rest) % length if has_text else 0
-            for first in range(0, whole, length):
-                yield {"input_ids": (last := rest[first : first + length])}
-            del rest[:whole]
+            rest += ids
+        rest += [end] * (record["ends"] and end is not None)
+        whole = len(rest) - len(rest) % length if has_text else 0
+        for first in range(0, whole, length):
+            yield {"input_ids": (last := rest[first : first + length])}
+        del rest[:whole]
     if rest and has_text:
         yield {"input_ids": (last + rest)[-length:] if fill else rest}
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """A tokenizer needs over a hundred bytes a character, which the allocator fails to reuse after a large call."""
+    start = 0
+    while start < len(text):
+        limit = start - start % CHARACTERS_AT_ONCE + CHARACTERS_AT_ONCE
+        space = _BETWEEN_WORDS.search(text, start + _PIECE, limit)
+        yield text[start : (start := space.start() if space else limit)]
 
 
 def causal_batch(rows: list[Row]) -> dict[str, Tensor]:

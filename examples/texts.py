@@ -11,7 +11,7 @@ from files import short
 from records import Records
 from sources import Row, Rows, Source, Table
 
-CHARACTERS_AT_ONCE = 2**20  # a tokenizer needs over a hundred bytes for each
+CHARACTERS_AT_ONCE = 2**20
 _LAYOUTS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"), ("text",))
 _ROLES = {"human": "user", "gpt": "assistant"} | {
     role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")

@@ -299,3 +299,11 @@ def test_rows_of_text_hold_every_token(monkeypatch, length, fill, expected):
     monkeypatch.setattr(language, "CHARACTERS_AT_ONCE", 2)
     pieces = [("", {"text": text, "ends": ends}) for text, ends in [("abc", False), ("de", True), ("f", True)]]
     assert [bytes(row["input_ids"]) for row in language.blocks(pieces, Bytes(), length, fill)] == expected
+
+
+def test_a_long_document_is_tokenized_in_small_pieces_that_keep_words_whole():
+    calls, text = [], "some words " * 10_000
+    tokenizer = argparse.Namespace(eos_token_id=0, encode=lambda piece, **_: calls.append(piece) or [1])
+    list(importlib.import_module("language").blocks([("", {"text": text, "ends": True})], tokenizer, 8, True))
+    assert "".join(calls) == text and max(map(len, calls)) < 20_000
+    assert {word for piece in calls for word in piece.split()} == {"some", "words"}
