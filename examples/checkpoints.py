@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 HEAD_FILE = "head.safetensors"
 LABELS_FILE = "labels.json"
-RUN_FILE = "finetuning.json"  # what a resumed run must repeat
+RUN_FILE = "hub_kernels_run.json"  # what a resumed run must repeat
 _STATE = "trainer_state.json"
 _MODEL_FILES = (
     *("*.safetensors", "*.safetensors.index.json", "*.bin", "README.md", LABELS_FILE),

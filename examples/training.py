@@ -117,14 +117,18 @@ def parse(
     return options, args
 
 
-def save_tiny(model: Any, args: TrainingArguments) -> str:
-    """The folder of this model and a tokenizer of bytes, which then load as any others do."""
-    folder = Path(str(args.output_dir), "tiny").absolute()
+def tiny_tokenizer() -> Any:
+    """Its tokens are bytes."""
     tokens = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", **_SPECIAL_TOKENS)
-    tokenizer.chat_template = _TINY_TEMPLATE
+    special = _SPECIAL_TOKENS | {"eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TINY_TEMPLATE, **special)
+
+
+def save_tiny(model: Any, args: TrainingArguments) -> str:
+    """The folder of this model and the tiny tokenizer, which then load as any others do."""
+    folder = Path(str(args.output_dir), "tiny").absolute()
     resumes_here = args.resume_from_checkpoint and Path(args.resume_from_checkpoint).absolute().parent == folder.parent
     with args.main_process_first(local=False):
         if args.should_save and not (resumes_here and folder.exists()):
@@ -132,7 +136,7 @@ def save_tiny(model: Any, args: TrainingArguments) -> str:
                 sys.exit(f"expected a new --output-dir, but --tiny would replace {folder}; choose another")
             checkpoints.write_record(folder, {}, step=0)
             model.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+            tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 
 

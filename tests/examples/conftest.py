@@ -64,6 +64,19 @@ def saved(tmp_path):
 
 
 @pytest.fixture
+def with_tokenizer(tmp_path):
+    """Saves a model in a folder of `tmp_path`, with the tiny models' tokenizer, which it returns."""
+
+    def save(model, folder):
+        tokenizer = importlib.import_module("training").tiny_tokenizer()
+        for part in (model, tokenizer):
+            part.save_pretrained(tmp_path / folder)
+        return tokenizer
+
+    return save
+
+
+@pytest.fixture
 def finetune(tmp_path):
     """Runs an example with its output in a folder of `tmp_path`, and returns its trainer."""
 

@@ -18,8 +18,15 @@ CHATS = [chat("a" * (row % 4), "b" * (1 + row % 3), "c", "d" * row) for row in r
 TURNS = "{% for m in messages %}<s>{{ m.role[0] }}:{{ BODY }}END{% endfor %}{{ '<s>a:' * add_generation_prompt }}"
 
 
-def learnt(trainer):
-    """The text of each conversation, with its labelled tokens in brackets."""
+@pytest.fixture
+def learnt(finetune, monkeypatch):
+    """Runs the script up to its training, and returns the conversations that it would learn."""
+    monkeypatch.setattr(importlib.import_module("training"), "run", lambda trainer, *_: trainer)
+    return lambda *arguments: conversations(finetune("moe", "--tiny", "--full", *arguments))
+
+
+def conversations(trainer):
+    """The text of each one, with its labelled tokens in brackets."""
     texts = []
     for row in trainer.train_dataset:
         starts = [index for index, position in enumerate(row["position_ids"]) if position == 0]
@@ -31,10 +38,10 @@ def learnt(trainer):
     return sorted(texts)
 
 
-def loss_alone(model, tokenizer):
+def loss_alone(model, tokenizer, chats):
     """The loss of a token of the answers, with each of them after its own prompt."""
     losses = []
-    for row, turn in itertools.product(CHATS, (1, 3)):
+    for row, turn in itertools.product(chats, (1, 3)):
         prompt = tokenizer.apply_chat_template(row["messages"][:turn], add_generation_prompt=True)["input_ids"]
         ids = torch.tensor(tokenizer.apply_chat_template(row["messages"][: turn + 1])["input_ids"])
         logits = model.eval()(ids[None]).logits[0, len(prompt) - 1 : -1]
@@ -55,34 +62,33 @@ def loss_alone(model, tokenizer):
         ("m.content", "", ["<s>u:q<s>a:[x-y</s>]", "<s>u:q<s>a:x-y<s>u:r<s>a:[z</s>]"]),  # It never ends a turn.
     ],
 )
-def test_only_answers_have_labels(finetune, saved, body, end, expected):
+def test_only_answers_have_labels(learnt, saved, body, end, expected):
     template = saved(TURNS.replace("BODY", body).replace("END", end), "chat.jinja")
-    data = saved([chat("q", "x-y", "r", "z", "unanswered")])
-    assert learnt(finetune("moe", "--tiny", "--max-steps", 1, "--data", data, "--chat-template", template)) == expected
+    assert learnt("--data", saved([chat("q", "x-y", "r", "z", "unanswered")]), "--chat-template", template) == expected
 
 
-def test_prompts_and_completions(finetune, saved):
-    arguments = ["moe", "--tiny", "--max-steps", 1, "--data", saved('prompt,completion\n"1, 2,", 3\n', "a.csv")]
-    assert learnt(finetune(*arguments)) == ["<s>user: 1, 2,</s><s>assistant: [ 3</s>]"]
-    assert learnt(finetune(*arguments, "--chat-template", "none", folder="plain")) == ["1, 2,[ 3</s>]"]
+def test_prompts_and_completions(learnt, saved):
+    pairs = saved('prompt,completion\n"1, 2,", 3\n', "a.csv")
+    assert learnt("--data", pairs) == ["<s>user: 1, 2,</s><s>assistant: [ 3</s>]"]
+    assert learnt("--data", pairs, "--chat-template", "none") == ["1, 2,[ 3</s>]"]
 
     *prompt, answer = chat("q", "given", "r", "z")["messages"]
-    trainer = finetune(*arguments, "--data", saved([{"prompt": prompt, "completion": [answer]}]), folder="turns")
-    assert learnt(trainer) == ["<s>user: q</s><s>assistant: given</s><s>user: r</s><s>assistant: [z</s>]"]
+    turns = saved([{"prompt": prompt, "completion": [answer]}])
+    assert learnt("--data", turns) == ["<s>user: q</s><s>assistant: given</s><s>user: r</s><s>assistant: [z</s>]"]
 
 
-def test_nothing_is_left_out_unasked(finetune, saved):
-    arguments = ["moe", "--tiny", "--max-steps", 1, "--length", 24, "--data", saved([chat("", ""), chat("", "b" * 9)])]
+def test_nothing_is_left_out_unasked(learnt, saved):
+    arguments = ["--length", 24, "--data", saved([chat("", ""), chat("", "b" * 9)])]
     with pytest.raises(SystemExit, match=r"line 2: expected at most 24 tokens .* pass --length 30, or --truncate"):
-        finetune(*arguments)
-    assert learnt(finetune(*arguments, "--truncate"))[1] == "<s>user: </s><s>assistant: [bbbb]"
+        learnt(*arguments)
+    assert learnt(*arguments, "--truncate")[1] == "<s>user: </s><s>assistant: [bbbb]"
 
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
     saved([{"messages": [*chat("q")["messages"], call]}])
     with pytest.raises(SystemExit, match=r'line 1: .* leaves out "tool_calls"'):
-        finetune(*arguments, folder="tools")
+        learnt(*arguments)
     with pytest.raises(SystemExit, match="expected a chat template"):
-        finetune(*arguments, "--chat-template", "none", folder="tools")
+        learnt(*arguments, "--chat-template", "none")
 
 
 @pytest.mark.parametrize("script", ["moe", "mamba3"])
@@ -91,8 +97,8 @@ def test_the_held_out_loss_of_packed_rows_is_that_of_each_answer_alone(finetune,
     arguments = ["--data", data, "--eval-data", data, "--length", 128, "--per-device-eval-batch-size", 3]
     trainer = finetune(script, "--tiny", "--max-steps", 4, *arguments)
     (_, before), (_, after) = trainer.scores
-    assert len(trainer.train_dataset) == 4 and len(learnt(trainer)) == len(CHATS)
-    assert after["eval_loss"] == pytest.approx(loss_alone(trainer.model, trainer.processing_class), rel=1e-6)
+    assert len(trainer.train_dataset) == 4 and len(conversations(trainer)) == len(CHATS)
+    assert after["eval_loss"] == pytest.approx(loss_alone(trainer.model, trainer.processing_class, CHATS), rel=1e-6)
     assert after["eval_loss"] < before["eval_loss"]
     shown = f"at step 4: eval_loss {after['eval_loss']:.4f}, eval_perplexity {math.exp(after['eval_loss']):.4f}"
     assert shown in capsys.readouterr().out
@@ -119,15 +125,12 @@ def dense():
     ("make", "parts"),
     [(qwen_with_vision, ["linear_attn.", "self_attn.", ".experts."]), (dense, ["self_attn.", "mlp."])],
 )
-def test_adapters_fit_each_class_and_merge_into_a_stock_model(finetune, saved, tmp_path, make, parts, capsys):
-    tokenizer, base = finetune("moe", "--tiny", "--max-steps", 1, folder="first").processing_class, make()
-    for part in (base, tokenizer):
-        part.save_pretrained(tmp_path / "base")
+def test_adapters_fit_each_class_and_merge(finetune, saved, with_tokenizer, tmp_path, make, parts, capsys):
+    with_tokenizer(base := make(), "base")
     saved("{}", "base/preprocessor_config.json")
-    arguments = ["moe", "--model", tmp_path / "base", "--data", saved(CHATS), "--eval-data", saved(CHATS)]
-    arguments += ["--learning-rate", 0.01, "--length", 128, "--resume"]
+    arguments = ["moe", "--model", tmp_path / "base", "--data", saved(CHATS[:2]), "--learning-rate", 0.01, "--resume"]
     finetune(*arguments, "--max-steps", 1)
-    trainer = finetune(*arguments, "--max-steps", 2)
+    trainer = finetune(*arguments, "--max-steps", 2, "--eval-data", saved(CHATS[:2]))
     moved = [name for name, one in trainer.model.named_parameters() if "lora_B" in name and one.any()]
     assert {next(part for part in parts if part in name) for name in moved} == {*parts}
 
@@ -144,7 +147,7 @@ def test_adapters_fit_each_class_and_merge_into_a_stock_model(finetune, saved, t
         merged := type(base).from_pretrained(tmp_path / "merged"),
     ]:
         torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-5)
-    held_out = loss_alone(merged, AutoTokenizer.from_pretrained(tmp_path / "merged"))
+    held_out = loss_alone(merged, AutoTokenizer.from_pretrained(tmp_path / "merged"), CHATS[:2])
     assert trainer.scores[-1][1]["eval_loss"] == pytest.approx(held_out, rel=1e-5)
     assert merged.state_dict().keys() == base.state_dict().keys()
     assert (tmp_path / "merged/preprocessor_config.json").exists() == (make is qwen_with_vision)

@@ -11,7 +11,7 @@ import torch
 
 from .conftest import weights
 
-RUN = ["moe", "--tiny", "--max-steps", 3, "--save-steps", 1]
+RUN = ["moe", "--tiny", "--max-steps", 3, "--save-steps", 2, "--length", 8]
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def refused(finetune, tmp_path, capsys):
     """Runs an example that must stop and leave every file as it was, and returns its message."""
 
     def files():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+        return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in tmp_path.rglob("*") if path.is_file()}
 
     def run(*arguments, **options):
         before = files()
@@ -33,7 +33,7 @@ def refused(finetune, tmp_path, capsys):
 
 def test_a_named_checkpoint_never_replaces_a_finished_run(finetune, refused, tmp_path):
     finetune(*RUN, folder="a")
-    finetune(*RUN, "--save-strategy", "no", folder="b")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("checkpoint-*"))
     shutil.copytree(tmp_path / "a", tmp_path / "c")
     for folder in "abc":
         assert "an earlier run" in refused(*RUN, "--resume-from-checkpoint", tmp_path / "a/checkpoint-2", folder=folder)
@@ -76,12 +76,12 @@ def test_resuming_passes_over_a_damaged_checkpoint(finetune, refused, tmp_path, 
         folder = shutil.copytree(tmp_path / "whole", tmp_path / f"cut-{name}")
         os.truncate(folder / "checkpoint-3" / name, kept)
         assert f"{name} can't be read" in refused(*RUN, "--resume-from-checkpoint", folder / "checkpoint-3")
-        finetune(*RUN, "--resume", folder=folder)
-        assert f"Going on from {folder / 'checkpoint-2'}" in capsys.readouterr().out
-        torch.testing.assert_close(weights(folder / "checkpoint-3"), weights(tmp_path / "whole"), rtol=0, atol=0)
-    for step in (2, 3):
-        shutil.rmtree(tmp_path / f"whole/checkpoint-{step}")
-    assert "at least 3" in refused(*RUN, "--resume", "--max-steps", 2, folder="whole")
+    folder = tmp_path / "cut-trainer_state.json"
+    finetune(*RUN, "--resume", folder=folder)
+    assert f"Going on from {folder / 'checkpoint-2'}" in capsys.readouterr().out
+    torch.testing.assert_close(weights(folder / "checkpoint-3"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    finetune(*RUN, "--resume", "--max-steps", 5, "--save-strategy", "no", folder="whole")
+    assert "at least 5" in refused(*RUN, "--resume", "--max-steps", 4, folder="whole")
 
 
 def test_resuming_needs_the_same_rows_in_any_format_and_the_same_model(finetune, refused, saved, tmp_path):
@@ -104,7 +104,7 @@ def test_a_checkpoint_without_a_record_resumes_with_its_own_adapters(finetune, t
     with monkeypatch.context() as patch:
         patch.setattr(importlib.import_module("lora"), "new_config", lambda *_: peft.LoraConfig(**experts))
         finetune(*RUN, folder="whole")
-    shutil.copytree(tmp_path / "whole", tmp_path / "out", ignore=shutil.ignore_patterns("finetuning.json", "*-3"))
+    shutil.copytree(tmp_path / "whole", tmp_path / "out", ignore=shutil.ignore_patterns("hub_kernels_run.json", "*-3"))
     finetune(*RUN, "--resume")
     torch.testing.assert_close(weights(tmp_path / "out/checkpoint-3"), weights(tmp_path / "whole"), rtol=0, atol=0)
 

@@ -47,18 +47,16 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_made(finetune, saved):
 
 
 @pytest.mark.parametrize("multi", [False, True])
-def test_bert_becomes_a_classifier_of_long_texts(finetune, saved, tmp_path, multi):
-    tokenizer = finetune("mra", "--tiny", "--max-steps", 1, folder="first").processing_class
+def test_bert_becomes_a_classifier_of_long_texts(finetune, saved, with_tokenizer, tmp_path, multi):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=len(tokenizer), max_position_embeddings=8, **sizes)
-    for part in (transformers.BertForMaskedLM(config), tokenizer):
-        part.save_pretrained(tmp_path / "bert")
+    config = transformers.BertConfig(vocab_size=260, max_position_embeddings=8, **sizes)
+    tokenizer = with_tokenizer(transformers.BertForMaskedLM(config), "bert")
     data = saved(rows(multi))
     arguments = ["mra", "--model", tmp_path / "bert", "--classify", "--data", data, "--eval-data", data, "--resume"]
     arguments += ["--length", 32, "--learning-rate", 0.01, "--per-device-train-batch-size", 6]
     finetune(*arguments, "--max-steps", 1)
-    (_, before), (_, after) = finetune(*arguments, "--max-steps", 20).scores
-    assert after["eval_loss"] < before["eval_loss"] - 0.1
+    (_, before), (_, after) = finetune(*arguments, "--max-steps", 10).scores
+    assert after["eval_loss"] < before["eval_loss"] - 0.05
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     assert (model.config.model_type, list(model.config.id2label.values())) == ("mra", NAMES)

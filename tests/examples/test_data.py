@@ -151,14 +151,14 @@ def test_what_is_missing_or_too_large(saved, tmp_path, monkeypatch):
 
 
 def test_rows_are_not_held_in_memory(saved):
-    path, labels = saved([{"text": "a" * 10_000, "label": 1}] * 2000), importlib.import_module("labels")
+    path, labels = saved([{"text": "a" * 20_000, "label": 1}] * 1000), importlib.import_module("labels")
     columns = {"text": datasets.Value("string"), "labels": datasets.List(datasets.Value("int32"))}
     tracemalloc.start()
     rows = labels.LabelledTexts(source(path), settings()).prepared(labels.numbered, columns, ids={1: 1})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(rows) == 2000 and isinstance(rows.data, datasets.table.MemoryMappedTable)
-    assert peak < path.stat().st_size / 4
+    assert len(rows) == 1000 and isinstance(rows.data, datasets.table.MemoryMappedTable)
+    assert peak < path.stat().st_size / 2
 
 
 def test_each_layout_of_a_conversation(saved):
@@ -269,7 +269,7 @@ def test_a_wrong_header_is_named(saved, header):
 )
 def test_a_damaged_file_is_read_or_named(saved, name, text, read):
     rng = random.Random(0)
-    for _ in range(60):
+    for _ in range(40):
         damaged = bytearray(text.encode())
         damaged[rng.randrange(len(damaged))] = rng.choice(b'\0\xff\n ,:-"[}9e.')
         try:

@@ -118,12 +118,10 @@ def test_a_saved_model_trains_on_the_users_json_lines(finetune, tmp_path, capsys
 
 
 @pytest.mark.usefixtures("steady_masks")
-def test_roberta_is_trained_as_a_longer_mra_model_and_resumed(finetune, tmp_path):
-    tokenizer = finetune("mra", "--tiny", "--max-steps", 1, folder="first").processing_class
+def test_roberta_is_trained_as_a_longer_mra_model_and_resumed(finetune, with_tokenizer, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    roberta = RobertaForMaskedLM(RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=34, **sizes))
-    for part in (roberta, tokenizer):
-        part.save_pretrained(tmp_path / "roberta")
+    roberta = RobertaForMaskedLM(RobertaConfig(vocab_size=260, max_position_embeddings=34, **sizes))
+    with_tokenizer(roberta, "roberta")
     (tmp_path / "book.txt").write_text("Four score and seven years ago. " * 20)
     arguments = ["mra", "--model", tmp_path / "roberta", "--data", tmp_path / "book.txt", "--length", 96]
     arguments += ["--max-steps", 2, "--save-steps", 1]
@@ -161,8 +159,8 @@ def test_an_earlier_head_keeps_its_labels(finetune, tmp_path, capsys):
     assert "expected the 8 labels of the head" in capsys.readouterr().err
 
 
-def test_mamba3_starts_from_a_config_and_resumes(finetune, saved, tmp_path):
-    finetune("mamba3", "--tiny", "--max-steps", 1, folder="first")
+def test_mamba3_starts_from_a_config_and_resumes(finetune, saved, with_tokenizer, tmp_path):
+    with_tokenizer(BertConfig(), "first")
     sizes = {"hidden_size": 32, "intermediate_size": 0, "num_hidden_layers": 1, "state_size": 16, "head_dim": 16}
     arguments = ["mamba3", "--tokenizer", tmp_path / "first", "--data", saved("abc " * 20, "a.txt"), "--length", 16]
     arguments += ["--max-steps", 2, "--save-steps", 1, "--config", saved(json.dumps(sizes), "sizes.json")]
@@ -179,12 +177,10 @@ def test_mamba3_starts_from_a_config_and_resumes(finetune, saved, tmp_path):
             finetune(*arguments, folder="other")
 
 
-def test_a_model_without_experts_is_said_to_use_no_kernel(finetune, tmp_path, capsys, monkeypatch):
-    tokenizer = finetune("moe", "--tiny", "--max-steps", 1, folder="first").processing_class
-    dense = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1))
-    for part in (dense, tokenizer):
-        part.save_pretrained(tmp_path / "dense")
+def test_a_model_without_experts_is_said_to_use_no_kernel(finetune, with_tokenizer, tmp_path, capsys, monkeypatch):
+    finetune("moe", "--tiny", "--max-steps", 1, folder="first")
     assert "Kernel: none" not in capsys.readouterr().out
+    with_tokenizer(AutoModelForCausalLM.from_config(GPT2Config(vocab_size=260, n_embd=8, n_layer=1, n_head=1)), "dense")
     monkeypatch.setattr(loader, "_outcomes", {})  # as in a new process
     finetune("moe", "--full", "--model", tmp_path / "dense", "--data", __file__, "--length", 8, "--max-steps", 1)
     assert "Kernel: none" in capsys.readouterr().out
