@@ -34,6 +34,7 @@ from transformers import (
 
 import hub_kernels
 from hub_kernels.integrations.mra import mra_from_roberta
+from hub_kernels.integrations.mra.roberta import WITH_TANH
 
 TINY = MraConfig(
     vocab_size=training.TINY_VOCABULARY,
@@ -142,7 +143,7 @@ def classifier_trainer(
     config.label2id = {name: index for index, name in config.id2label.items()}
     model = load(AutoModelForSequenceClassification, source, config, options.length)
     if not has_head:
-        model.config.classifier_activation = None  # A new head has no need of RoBERTa's tanh.
+        model.config.hidden_act = model.config.hidden_act.removesuffix(WITH_TANH)  # A new head has no need of it.
     collator = partial(classified_batch, size=classes.size, single=single)
     return ClassifierTrainer(model, args, collator, rows, tokenizer)
 

@@ -11,6 +11,7 @@ import transformers
 
 import hub_kernels
 from hub_kernels.bench.model import Job, Options, Source, costs, measure, measure_models, work
+from hub_kernels.bench.model.costs import without_overlap
 from hub_kernels.bench.model.jobs import JOB_NAMES, USUAL_JOBS
 from hub_kernels.bench.model.lora import with_lora
 from hub_kernels.bench.worker import Worker, _call
@@ -215,3 +216,8 @@ def test_the_script_goes_on_after_a_model_that_fails(tmp_path, monkeypatch, caps
     failed, sound = json.loads((tmp_path / "out.json").read_text())["models"]
     assert "no model_type" in failed["error"] and sound["jobs"][0]["sides"]["ours"]["tokens"] == 2
     assert "generate, 1 x 2 tokens and 2 new" in capsys.readouterr().out
+
+
+def test_a_kernel_that_starts_early_is_not_counted_while_it_waits():
+    costs = without_overlap([(3000, 500, "b"), (1000, 0, "a"), (9000, 8000, "a")])
+    assert [(cost.name, cost.count, cost.ms) for cost in costs] == [("a", 2, 2.0), ("b", 1, 2.0)]

@@ -25,7 +25,7 @@ def _obstacle(linear: Any) -> str:
     weight = linear._parameters.get("weight")
     if type(weight) in _TENSORS and weight.is_cpu and weight.dtype is torch.bfloat16:
         return ""
-    return "torch's product is as fast, except in bfloat16 on the CPU"
+    return "torch's product is as fast, except in bfloat16 on the CPU and in generate's graphs"
 
 
 def _run(linear: Any, stock: Forward, /, input: Any) -> Any:

@@ -32,16 +32,14 @@ def test_padding_that_the_next_mask_hides_does_not_count(name, end, hides_end, d
         mask[0, 8] = mask[1, 13] = 0
     reply = prompt(device, 4, (0, 2, 1), seed=2)
     ids, mask = torch.cat([out.sequences, reply["input_ids"]], 1), torch.cat([mask, reply["attention_mask"]], 1)
-    got = generate(
-        ours,
-        {"input_ids": ids, "attention_mask": mask},
-        max_new_tokens=3,
-        **{cache_keyword(ours): copy.deepcopy(out[CACHE])},
-    )
+    seen_before = 18 if name == "mamba2" else 0  # In transformers 5.17, this family takes only the new tokens.
+    inputs = {"input_ids": ids[:, seen_before:], "attention_mask": mask, cache_keyword(ours): copy.deepcopy(out[CACHE])}
+    got = generate(ours, inputs, max_new_tokens=3)
+    sequences = torch.cat([ids, got.sequences[:, -3:-1]], 1)
     assert seen.launches == 8 + 2
     for row, shown in enumerate(F.pad(mask, (0, 2), value=1).bool()):
         with torch.no_grad():
-            alone = stock(got.sequences[row, :-1][shown][None]).logits[0, -3:]
+            alone = stock(sequences[row, shown][None]).logits[0, -3:]
         assert_near(torch.stack(got.logits)[:, row], alone, dtype)
 
 

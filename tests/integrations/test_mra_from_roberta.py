@@ -47,6 +47,13 @@ def test_each_family_and_head_gives_the_same_logits_also_once_saved(family, head
     assert head == "MaskedLM" or again.config.id2label == config.id2label
 
 
+def test_stock_transformers_refuses_a_classifier_that_it_would_compute_wrongly(monkeypatch):
+    config = mra_from_roberta(tiny_roberta(head="RobertaForSequenceClassification")).config
+    monkeypatch.delitem(transformers.activations.ACT2FN, config.hidden_act)
+    with pytest.raises(KeyError, match=r"call hub_kernels.enable\(\) before loading"):
+        modeling_mra.MraIntermediate(config)
+
+
 def test_longer_inputs_repeat_the_positions():
     roberta = tiny_roberta()
     model = mra_from_roberta(roberta, max_position_embeddings=300)

@@ -2,6 +2,7 @@
 
 import cProfile
 import functools
+import math
 import re
 import timeit
 from collections import defaultdict
@@ -34,17 +35,27 @@ def device_profile(call: Call, device: torch.device, top: int) -> Profile:
     with torch.profiler.profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
         call()
         torch.get_device_module(device).synchronize()
-    costs = [
-        Cost(event.key, event.count, microseconds / 1e3)
-        for event in profiler.key_averages()
-        if (microseconds := event.self_device_time_total if on_gpu else event.self_cpu_time_total)
-    ]
+    if on_gpu:
+        launches = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+        costs = without_overlap([(event.time_range.end, event.time_range.start, event.key) for event in launches])
+    else:
+        ops = (event for event in profiler.key_averages() if event.self_cpu_time_total)
+        costs = [Cost(event.key, event.count, event.self_cpu_time_total / 1e3) for event in ops]
     kinds: dict[str, float] = defaultdict(float)
     for cost in costs:
         kinds[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, cost.name, re.IGNORECASE))] += cost.ms
     return _summary(
         "GPU" if on_gpu else "torch's ops", costs, dict(sorted(kinds.items(), key=lambda kind: -kind[1])), top
     )
+
+
+def without_overlap(launches: list[tuple[float, float, str]]) -> list[Cost]:
+    """Each has its end and its start in microseconds. Ours start early, and wait until the one before has ended."""
+    times, previous_end = defaultdict(list), -math.inf
+    for end, start, name in sorted(launches):
+        times[name].append(end - max(start, previous_end))
+        previous_end = end
+    return [Cost(name, len(own), sum(own) / 1e3) for name, own in times.items()]
 
 
 def host_profile(call: Call, top: int) -> Profile:

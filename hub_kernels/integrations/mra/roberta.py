@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import MraConfig, MraForMaskedLM, RobertaConfig
+from transformers.activations import ACT2CLS, ACT2FN
 from transformers.models.mra import modeling_mra
 
 from .. import enable
@@ -18,6 +19,8 @@ from .masks import FIRST_POSITION
 
 _FAMILIES = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "bert": "Bert"}
 _HEADS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
+# Ends a classifier's `hidden_act`. Stock transformers knows no such name, so it refuses what it would compute wrongly.
+WITH_TANH = ", with a tanh in the classifier: call hub_kernels.enable() before loading"
 _POSITION_TABLE = "mra.embeddings.position_embeddings.weight"
 
 # Prefixes in the other model and in MRA. The first that fits is used, and any other name stays.
@@ -73,7 +76,7 @@ def mra_arguments(roberta: Any, settings: dict[str, Any]) -> dict[str, Any]:
     if head != "ForMaskedLM":
         chosen |= {name: copy(getattr(source, name)) for name in ("id2label", "label2id", "problem_type")}
     if head == "ForSequenceClassification":
-        chosen["classifier_activation"] = "tanh"
+        chosen["hidden_act"] += WITH_TANH
     config = MraConfig(**chosen | {"max_position_embeddings": known} | settings)
 
     weights = {_renamed(name, 0): weight for name, weight in roberta.state_dict().items()}
@@ -96,12 +99,13 @@ def roberta_arguments(mra: MraForMaskedLM) -> dict[str, Any]:
 
 def _classify(stock: Callable[..., Tensor], head: Any, features: Tensor, **kwargs: Any) -> Tensor:
     """The classifiers of RoBERTa and BERT have a tanh where MRA's has `hidden_act`, which no weights can undo."""
-    if getattr(head.config, "classifier_activation", None) != "tanh":
+    if not str(head.config.hidden_act).endswith(WITH_TANH):
         return stock(head, features, **kwargs)
     return head.out_proj(head.dropout(head.dense(head.dropout(features[:, 0])).tanh()))
 
 
 wrap(modeling_mra.MraClassificationHead, "forward", _classify)
+ACT2FN.update({name + WITH_TANH: kind for name, kind in ACT2CLS.items()})
 
 
 def _head_of(model: Any) -> str:
