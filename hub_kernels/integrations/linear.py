@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from .calls import native_for
+from .generation import products
 from .plans import Forward, Plan, note_stock_call
 
 IS_BFLOAT16_QUICK = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -38,7 +39,10 @@ def _run(linear: Any, stock: Forward, /, input: Any) -> Any:
     if input.shape[-1:] != (inputs,) or not (bias is None or _is_plain_bias(bias, outputs)) or _is_autocast_otherwise():
         note_stock_call(linear, "its input, its bias or autocast has another shape or dtype", "gemm")
         return stock(linear, input)
-    if IS_BFLOAT16_QUICK and input.numel() > _FEW_ROWS * inputs:
+    is_few = input.numel() <= _FEW_ROWS * inputs
+    if is_few and products.is_running() and package.few_rows.takes(input, weight, bias):
+        return stock(linear, input)
+    if IS_BFLOAT16_QUICK and not is_few:
         note_stock_call(linear, "on this CPU, torch's product is as fast for many tokens", "gemm")
         return stock(linear, input)
     rows = input.reshape(-1, inputs)

@@ -1,5 +1,4 @@
-// Linear layers on a few rows, as in decoding, where reading the weights is all the work. Only CUDA has them: the CPU's
-// product streams its weights as it is.
+// Linear layers on a few rows, as in decoding, where reading the weights is all the work.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +7,14 @@
 
 namespace hk::gemm {
 
-constexpr int kFewRows = 8, kMostLinears = 3;
+#ifdef CUDA_KERNEL
+constexpr int kFewRows = 8;
+#else
+constexpr int kFewRows = 4;
+#endif
+constexpr int kMostLinears = 3;
 
-// out = x @ weight.T + bias. All are dense and have 16 bits. The weight starts at a multiple of 16 bytes.
+// out = x @ weight.T + bias. All are dense. On CUDA the weight starts at a multiple of 16 bytes.
 struct Linear {
   const void *weight, *bias;  // the second may be null
   void* out;
@@ -19,8 +23,8 @@ struct Linear {
 
 // Layers that share their input, and so a launch.
 struct Linears {
-  Dtype dtype;
-  const void* x;    // dense [rows, depth], at a multiple of 16 bytes
+  Dtype dtype;      // bf16, or on CUDA fp16, or on the CPU fp32
+  const void* x;    // dense [rows, depth], on CUDA at a multiple of 16 bytes
   int rows, depth;  // the second is a multiple of 8
   Linear layers[kMostLinears];
 };

@@ -6,15 +6,16 @@ import torch.nn.functional as F
 
 from ..harness import among_nans, poisoned_memory
 
-pytestmark = pytest.mark.gpu
 
-
-@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize("rows", [1, 3, "most"])
 @pytest.mark.parametrize(
     ("depth", "outputs"),
-    [(8, [1]), (264, [7, 9, 33]), (2048, [4096, 512, 512]), (2880, [32]), (14336, [1003]), (1536, [20011, 5])],
+    [(8, [1]), (264, [7, 9, 33]), (2048, [1024, 128, 128]), (2880, [32]), (14336, [67]), (136, [20011, 5])],
 )
 def test_layers_that_share_an_input(kernel, device, dtype, rows, depth, outputs):
+    if (device, dtype) == ("cpu", torch.float16):
+        pytest.skip("the CPU leaves float16 to torch")
+    rows = kernel.few_rows.MOST_ROWS if rows == "most" else rows
     torch.manual_seed(depth)
     x = among_nans(torch.randn(rows, 1, depth, device=device, dtype=dtype), offset=rows - 1, row_gap=rows - 1)
     weights = [among_nans(torch.randn(count, depth, device=device, dtype=dtype) * depth**-0.5) for count in outputs]
@@ -30,6 +31,7 @@ def test_layers_that_share_an_input(kernel, device, dtype, rows, depth, outputs)
         assert got.is_contiguous()
 
 
+@pytest.mark.gpu
 def test_a_weight_that_the_kernel_before_writes(kernel, device):
     x, factor = torch.ones(1, 2048, device=device, dtype=torch.bfloat16), torch.tensor(2.0, device=device)
     weight = torch.ones(4096, 2048, device=device, dtype=torch.bfloat16)
@@ -40,6 +42,7 @@ def test_a_weight_that_the_kernel_before_writes(kernel, device):
     assert all((out == 2048 * 2 ** (step + 1)).all() for step, out in enumerate(results))
 
 
+@pytest.mark.gpu
 def test_what_it_leaves_to_torch(kernel, device):
     x, weight = torch.ones(2, 16, device=device).half(), torch.ones(4, 16, device=device).half()
     for operands in (

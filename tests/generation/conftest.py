@@ -1,16 +1,14 @@
-"""On the CPU, a recording stands in for each graph."""
+"""On both devices, a step is captured after three eager ones."""
 
 import types
 
 import pytest
 import torch
 
-import hub_kernels
-from hub_kernels.integrations.generation import call, graph, shelf, step
+from hub_kernels.integrations.generation import call, step
 
 from ..harness import native_device, one_thread, parametrize_devices  # noqa: F401 (a fixture that every test uses)
 from ..integrations.conftest import _quiet  # noqa: F401 (likewise)
-from . import stand_ins
 
 
 def pytest_generate_tests(metafunc):
@@ -24,12 +22,11 @@ def device(request):
 
 @pytest.fixture
 def seen(device, monkeypatch):
-    """The graphs that were captured, the launches of any, and on the CPU the layers in each launch of a product."""
-    seen = types.SimpleNamespace(captures=0, launches=0, products=[])
+    """How many graphs were captured, and how often any was launched."""
+    seen, name = types.SimpleNamespace(captures=0, launches=0), "Recording" if device == "cpu" else "Graph"
 
-    class Counted(stand_ins.Recording if device == "cpu" else graph.Graph):
+    class Counted(getattr(step, name)):
         def __init__(self, work, device):
-            seen.products.clear()
             super().__init__(work, device)
             seen.captures += 1
 
@@ -37,11 +34,8 @@ def seen(device, monkeypatch):
             seen.launches += 1
             super().launch()
 
-    monkeypatch.setattr(step, "Graph", Counted)
-    if device == "cpu":
-        monkeypatch.setattr(graph, "obstacle_to_graphs", lambda device: "")
-        monkeypatch.setattr(shelf, "_memory_of", lambda device: 2**32)
-        monkeypatch.setattr(hub_kernels.get_kernel("gemm", device="cpu"), "few_rows", stand_ins.few_rows(seen.products))
+    monkeypatch.setattr(step, name, Counted)
+    monkeypatch.setitem(call._EAGER_STEPS, "cpu", 3)
     return seen
 
 

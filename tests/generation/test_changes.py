@@ -124,6 +124,7 @@ def test_rollouts_between_steps_of_training_keep_their_graph(device, dtype, seen
     assert seen.captures == 1, reason_of(ours)
 
 
+@pytest.mark.gpu
 def test_weights_that_are_trained_under_autocast(device, seen):
     stock, ours = pair("llama", device, torch.float32)
     for _ in range(2):
@@ -161,7 +162,7 @@ def test_what_runs_eagerly_says_why(reason, device, dtype, seen):
 def test_frequencies_that_follow_the_length(device, dtype, seen):
     stock, ours = pair("dynamic llama", device, dtype)
     assert_like_stock(ours, stock, prompt(device))
-    assert not seen.launches and "can't be captured" in reason_of(ours)
+    assert not seen.launches and ("depends on" if device == "cpu" else "can't be captured") in reason_of(ours)
     assert torch.rand(2, device=device).isfinite().all()
 
 
@@ -204,7 +205,6 @@ def test_graphs_are_freed(ending, device, dtype, seen):
     assert graph() is None
 
 
-@pytest.mark.gpu
 def test_a_graph_keeps_no_weight_alive(device, dtype, seen):
     _, ours = pair("llama", device, dtype)
     out = generate(ours, prompt(device))

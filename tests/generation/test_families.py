@@ -15,6 +15,7 @@ REPLAYED = {
 }
 EAGER = {
     "bloom": "reads the attention mask itself",
+    "dbrx": "a tensor's values",
     "doge": "a mask or a bias of its own",
     "gpt_neo": "does not go through transformers' interface",
 }

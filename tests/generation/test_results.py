@@ -81,7 +81,7 @@ def test_an_end_is_noticed_although_the_next_step_has_run(device, dtype, seen):
     count = next(count for count in range(8, 30) if tokens[count - 1] not in tokens[: count - 1])
     seen.launches = 0
     ended = generate(ours, inputs, max_new_tokens=30, do_sample=True, temperature=5.0, eos_token_id=tokens[count - 1])
-    assert seen.launches == count and torch.equal(ended.sequences, whole.sequences[:, : 7 + count])
+    assert seen.launches == count - (device == "cpu") and torch.equal(ended.sequences, whole.sequences[:, : 7 + count])
     assert ended[CACHE].get_seq_length() == 6 + count
     with torch.no_grad():
         logits = ours(ended.sequences[:, -1:], **{CACHE: ended[CACHE]}).logits
@@ -177,14 +177,12 @@ def test_a_short_call_captures_nothing(device, dtype, seen):
 
 @pytest.mark.parametrize(("name", "shares"), [("llama", [3, 1, 2, 1]), ("qwen3_moe", [3, 1, 1])])
 def test_products_of_one_input_share_a_launch(name, shares, device, dtype, seen, monkeypatch):
-    if device == "cuda":
-        few_rows = hub_kernels.get_kernel("gemm", device=device).few_rows
-        linears = few_rows.linears
-        monkeypatch.setattr(
-            few_rows, "linears", lambda x, layers: seen.products.append(len(layers)) or linears(x, layers)
-        )
+    few_rows, counts = hub_kernels.get_kernel("gemm", device=device).few_rows, []
+    linears = few_rows.linears
+    monkeypatch.setattr(few_rows, "linears", lambda x, layers: counts.append(len(layers)) or linears(x, layers))
     generate(pair(name, device, dtype)[1], prompt(device))
-    assert seen.products == [*shares, *shares, 1]
+    captured = [*shares, *shares, 1]
+    assert counts == [1] * sum(captured) + captured
 
 
 @pytest.mark.parametrize(("name", "count"), [("llama", 2), ("gpt_oss", 2), ("granitemoehybrid", 1)])

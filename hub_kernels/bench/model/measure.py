@@ -124,7 +124,7 @@ def _time_in_turns(result: JobResult, work: Work, jobs: dict[str, Job], rounds: 
                     if (added := added_bytes()) is not None:
                         own.peaks.append(weights + added)
                     if side == OURS:
-                        result.notes = _not_native(model, replays=jobs[side].generates and device.type == "cuda")
+                        result.notes = _not_native(model, replays=jobs[side].generates)
                 own.warm_ups.append(1e3 * (warm - start))
                 own.times.append(1e3 * (end - warm))
     for side, own in turns.items():

@@ -20,8 +20,8 @@ from .._hooks import wrap
 from ..compat import CACHE_KEYWORDS
 from ..ended_rows import EndedRows
 from ..plans import Forward, Plan, has_plan, note_stock_call
-from . import graph
 from .call import Call
+from .graph import obstacle_to_graphs
 
 _PREPARING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -45,7 +45,9 @@ def _obstacle(model: Any) -> str:
     if model.config.is_encoder_decoder:
         return "it has an encoder"
     weight = next(model.parameters(), None)
-    return "it has no weights" if weight is None else graph.obstacle_to_graphs(weight.device)
+    if weight is None:
+        return "it has no weights"
+    return "" if weight.is_cpu else obstacle_to_graphs(weight.device)
 
 
 _PLAN = Plan("attention", _run, needs_build=False, obstacle=_obstacle, method="generate")
@@ -81,7 +83,7 @@ def _decode(is_sampling: bool, loop: Forward, model: Any, *args: Any, **kwargs: 
             call = Call(model, given, remaining, keeps_cache=keeps_cache, calls_back=calls_back)
             afterwards.callback(call.reclaim)
             afterwards.callback(_current.reset, _current.set(call))
-            if is_direct and _has_embedding(model, config.pad_token_id):
+            if is_direct and args[0].is_cuda and _has_embedding(model, config.pad_token_id):
                 watched.run_ahead = call.run_ahead
         return loop(model, *args, **kwargs)
 

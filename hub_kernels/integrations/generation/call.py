@@ -16,7 +16,7 @@ from .step import Step
 from .watch import Watch
 
 # A capture costs about as much as a few eager steps. So it waits until that many have run, and at least as many remain.
-_EAGER_STEPS = 3
+_EAGER_STEPS = {"cuda": 3, "cpu": 8}
 _LEAST_ROOM, _ROUND = 512, 256  # positions
 _TENSORS = ("input_ids", "position_ids", "attention_mask")
 
@@ -34,6 +34,7 @@ class Call:
         self._calls_back = calls_back
         self.model, self._cache, self._remaining, self._keeps_cache = model, cache, remaining, keeps_cache
         self._most_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        self._patience = _EAGER_STEPS[model.device.type]
         self._calls = self._eager_steps = 0
         self._is_refused = self._was_wasted = False
         self._watch: Watch | None = None
@@ -99,7 +100,7 @@ class Call:
         return not step.twin.rings or self._length < step.capacity
 
     def _is_worth_capturing(self) -> bool:
-        return min(self._eager_steps + self._launches, self._remaining) >= _EAGER_STEPS
+        return min(self._eager_steps + self._launches, self._remaining) >= self._patience
 
     def _is_current(self) -> bool:
         if self._watch is None or self.model._kernel_slot.kept.get(Shelf) is not self._shelf:
@@ -201,6 +202,8 @@ def _check_mask(inputs: dict[str, Any], length: int | None) -> None:
 
 def _check_autocast(model: Any) -> None:
     """Outside a graph, the experts keep their cast weights from one step to the next."""
+    if model.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+        raise UnreplayableError("on the CPU, autocast is on")
     device = model.device.type
     is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype
     if is_cast and "moe" in model._kernel_slot.kernels_of_model():

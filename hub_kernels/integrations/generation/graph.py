@@ -69,7 +69,7 @@ def _destroy(executable: c_void_p, pool: Any, lane: _Lane) -> None:
 
 def obstacle_to_graphs(device: torch.device) -> str:
     if device.type != "cuda" or torch.version.hip:
-        return "only an NVIDIA GPU replays its steps"
+        return "only a CPU or an NVIDIA GPU replays its steps"
     return "" if torch.cuda.get_allocator_backend() == "native" else "torch's allocator is not its usual one"
 
 

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 _Input = tuple[int, int, int]  # its address, size and version
+
+
+def is_running() -> bool:
+    return bool(torch._C._len_torch_function_stack()) and Products in map(type, _get_current_function_mode_stack())
 
 
 class Products(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """The captured steps that a model keeps between calls of `generate`."""
 
+import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch
 from .step import Step
 
 _MOST_ENTRIES = 4
-_MOST_SHARE = 1 / 64  # of the GPU's memory. A program may need the rest for training.
+_MOST_SHARE = 1 / 64  # of the device's memory. A program may need the rest for training.
 
 
 def _memory_of(device: torch.device) -> int:
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return torch.cuda.get_device_properties(device).total_memory
 
 

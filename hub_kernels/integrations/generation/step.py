@@ -16,6 +16,7 @@ from .attention import Attention, unread
 from .caches import Twin
 from .graph import Graph
 from .products import Products
+from .recording import Recording
 from .rings import UnreplayableError
 
 
@@ -31,7 +32,7 @@ def capturable() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_caching)
 
 
-def capture(run: Callable[[], Any], gemm: Any, device: torch.device, trial: Any = None) -> Graph[Any]:
+def capture(run: Callable[[], Any], gemm: Any, device: torch.device, trial: Any = None) -> Any:
     """Runs the step once, inside the context manager `trial`, and captures it. `gemm` is that kernel, or None."""
     products = None if gemm is None else Products(gemm.few_rows)
     with capturable(), products or nullcontext():
@@ -39,7 +40,7 @@ def capture(run: Callable[[], Any], gemm: Any, device: torch.device, trial: Any 
             run()
         if products is not None:
             products.plan()
-        return Graph(run, device)
+        return (Graph if device.type == "cuda" else Recording)(run, device)
 
 
 class Step:
@@ -65,8 +66,10 @@ class Step:
         attention, gemm = self._kernels_for(model)
         rings, padding = list(self.twin.rings.values()), self._inputs.get("attention_mask")
 
+        advances = iter((0, 1))  # In the trial the positions stay, since on the CPU a capture runs the step too.
+
         def run() -> Any:
-            before = self.twin.snapshot()
+            advance, before = next(advances), self.twin.snapshot()
             attending = Attention(attention, rings, padding, takes_static=model._can_compile_fullgraph)
             outputs = attending.call(partial(forward, model), **self._inputs)
             names = [name for name, one in outputs.items() if name == "logits" or one is self.twin.cache]
@@ -76,7 +79,7 @@ class Step:
                 raise UnreplayableError("a step replaces tensors of its cache")
             for counter in (self.twin.position if rings else None, self._inputs.get("position_ids")):
                 if counter is not None:
-                    counter.add_(1)
+                    counter.add_(advance)
             return type(outputs), names[-1], outputs.logits
 
         self._graph = capture(run, gemm, self._device, unread(padding))

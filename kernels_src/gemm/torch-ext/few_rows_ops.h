@@ -20,6 +20,7 @@ inline std::tuple<Tensor, MaybeTensor, MaybeTensor> linears(const Tensor& x, con
   HK_CHECK(rows <= kFewRows && depth % 8 == 0 && depth <= kMostSize, "expected x with at most ", kFewRows,
            " rows, and up to 2^28 columns that are a multiple of 8, got ", shape_text(sizes));
   Linears operands{dtype_of(x, "x"), call.aligned(x), int(rows), int(depth)};
+  HK_CHECK(kOnCuda || operands.dtype != Dtype::kFloat16, "expected bfloat16 or float32 on the CPU, got float16");
   const auto add = [&](int index, const MaybeTensor& weight, const MaybeTensor& bias) -> MaybeTensor {
     if (!weight) return std::nullopt;
     call.check(*weight, "weight", {kAny, depth}, x.scalar_type());
@@ -31,11 +32,7 @@ inline std::tuple<Tensor, MaybeTensor, MaybeTensor> linears(const Tensor& x, con
     return out;
   };
   const std::tuple results{*add(0, weight0, bias0), add(1, weight1, bias1), add(2, weight2, bias2)};
-#ifdef CUDA_KERNEL
   gemm::linears(call, operands);
-#else
-  fail("expected tensors on a GPU, got them on the CPU; use `product` there");
-#endif
   return results;
 }
 

@@ -1,4 +1,4 @@
-"""Linear layers on the few rows of a decoding step, for the adapters. They have no gradient, and run only on CUDA."""
+"""Linear layers on the few rows of a decoding step, for the adapters. They have no gradient."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,15 @@ from torch import Tensor
 from . import native
 from ._runtime import DEVICE_TYPE
 
-MOST_ROWS, MOST_LAYERS = 8, 3  # as in few_rows.h
+MOST_ROWS, MOST_LAYERS = 8 if DEVICE_TYPE == "cuda" else 4, 3  # as in few_rows.h
+_DTYPES = torch.bfloat16, torch.float16 if DEVICE_TYPE == "cuda" else torch.float32
 
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
 
 
 def takes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the kernel can read this weight where it lies."""
-    if DEVICE_TYPE != "cuda" or not x.is_cuda or x.dtype not in (torch.bfloat16, torch.float16) or weight.ndim != 2:
+    if x.device.type != DEVICE_TYPE or x.dtype not in _DTYPES or weight.ndim != 2:
         return False
     outputs, depth = weight.shape
     if x.shape[-1:] != (depth,) or depth % 8 or not 0 < x.numel() <= MOST_ROWS * depth or outputs == 0:
@@ -23,7 +24,9 @@ def takes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if bias is not None and (bias.shape, bias.dtype, bias.device) != ((outputs,), x.dtype, x.device):
         return False
     return (
-        (weight.dtype, weight.device) == (x.dtype, x.device) and weight.is_contiguous() and not weight.data_ptr() % 16
+        (weight.dtype, weight.device) == (x.dtype, x.device)
+        and weight.is_contiguous()
+        and not (x.is_cuda and weight.data_ptr() % 16)
     )
 
 
