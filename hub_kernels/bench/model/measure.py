@@ -27,7 +27,7 @@ from .loading import bare_config, load
 from .results import JobResult, ModelResult, Side
 from .work import Work, prepared
 
-_PROFILED_TOKENS = 16  # The profiler takes minutes over the launches of a whole generation.
+_PROFILED_TOKENS = 24  # The profiler takes minutes over the launches of a whole generation.
 _SHOWN_FRAMES = 5
 _MOST_DRAWS = 6
 _models: dict[str, Any] = {}
