@@ -39,7 +39,7 @@ def report_on(model: nn.Module, *, with_unchosen: bool = True) -> Report:
     usable = [one for one in ADAPTERS if with_unchosen and (one.on_request or transformers_error() is None)]
     counts = switch.apart(lambda: _count(model, usable))
     rows = [Row(layer, count, kernel, reason) for (layer, kernel, reason), count in counts.items()]
-    return Report(sorted(rows, key=lambda row: (row.kernel is None, row.reason == NO_KERNEL)))
+    return Report(sorted(rows, key=lambda row: (row.kernel is None, row.reason == NO_KERNEL, "." in row.layer)))
 
 
 def _count(model: nn.Module, adapters: list[Adapter]) -> Counter[tuple[str, str | None, str]]:

@@ -62,7 +62,7 @@ class Search:
         if settings.strict():
             raise KernelError(f"no native build, and HUB_KERNELS_STRICT=1 forbids the reference: {self.trail}")
         resolution = self._load_reference()
-        advice = "For a native kernel, mend a cause above, install a wheel, or set HUB_KERNELS_SOURCES."
+        advice = "To get a native kernel, fix one of these problems, install a wheel, or set HUB_KERNELS_SOURCES."
         warnings.warn(f"running in plain PyTorch: {self.trail}\n{advice}", FallbackWarning, stacklevel=2)
         return resolution
 

@@ -68,6 +68,20 @@ void rms_norm(Context& context, const RmsNorm& norm, const Residual& residual, v
 void rms_norm_backward(Context& context, const RmsNorm& norm, Strided grad_out, Strided grad_sum,
                        const RmsNormGrads& grads);
 
+// A residual stream in fp32 between layers of 16 bits, which is the dtype of the rows. All operands are dense.
+struct WideResidual {
+  static constexpr int64_t kMostWidth = 8192;  // The width is a multiple of 8 too.
+
+  Rows rows;
+  const float* residual;
+  const void *branch, *weight;  // One of them may be null, and then its result is too.
+  float eps;
+  float* sum;    // residual + branch
+  void* normed;  // the norm of that sum
+};
+
+void wide_residual(Context& context, const WideResidual& step);
+
 // Queries or keys. The features of a head are adjacent.
 struct Heads {
   const void* data;

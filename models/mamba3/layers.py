@@ -28,6 +28,16 @@ def _rowwise_for(layer: Any, x: Tensor) -> Any:
     return native_for(layer, x) if is_plain_tensor(layer.weight) else None
 
 
+def _wide_step(layer: Any, residual: Tensor, branch: Tensor | None, norm: Any = None) -> Any:
+    """In inference, one launch adds a branch to a residual stream in float32 and normalises the sum. Otherwise None."""
+    if torch.is_grad_enabled() or residual.dtype != torch.float32 or (rowwise := native_for(layer, residual)) is None:
+        return None
+    if norm is None:
+        return rowwise.wide_residual(residual, branch, None)
+    is_plain = norm.eps is not None and is_plain_tensor(norm.weight)
+    return rowwise.wide_residual(residual, branch, norm.weight, norm.eps) if is_plain else None
+
+
 class Mamba3RMSNorm(nn.RMSNorm):
     """Returns the dtype of its weight, so it also takes a residual stream in float32."""
 
@@ -36,6 +46,8 @@ class Mamba3RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
+        if weight.element_size() == 2 and (step := _wide_step(self, x, None, self)):
+            return step[1]
         if weight.dtype == torch.float16 and x.dtype == torch.float32:  # x may be beyond the range of float16
             return self._normalise(x, weight.float()).half()
         return self._normalise(x.to(weight.dtype), weight)
@@ -238,14 +250,21 @@ class Mamba3Block(GradientCheckpointingLayer):
     ) -> Tensor:
         mixed = self.mixer(self.norm(hidden_states), cache=cache, cu_seqlens=cu_seqlens, order=order)
         if self.mlp is None or self.norm2 is None:
-            return hidden_states + mixed
+            return self._add(hidden_states, mixed)
         normed, hidden_states = _add_and_normalise(self.norm2, mixed, hidden_states)
-        return hidden_states + self.mlp(normed)
+        return self._add(hidden_states, self.mlp(normed))
+
+    def _add(self, residual: Tensor, branch: Tensor) -> Tensor:
+        step = branch.dtype != residual.dtype and _wide_step(self.norm, residual, branch)
+        return step[0] if step else residual + branch
 
 
 def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, and the sum. With mixed dtypes, the casts would cost more than the fusion saves."""
-    fuses = is_plain_module(norm, Mamba3RMSNorm) and x.dtype == residual.dtype == norm.weight.dtype
+    """The norm of the sum, and the sum."""
+    is_plain = is_plain_module(norm, Mamba3RMSNorm)
+    if is_plain and x.dtype != residual.dtype and (step := _wide_step(norm, residual, x, norm)):
+        return step[1], step[0]
+    fuses = is_plain and x.dtype == residual.dtype == norm.weight.dtype
     if fuses and norm.eps is not None and (rowwise := native_for(norm, x)) is not None:
         return rowwise.add_rms_norm(x, residual, norm.weight, norm.eps)
     total = residual + x

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -168,6 +169,37 @@ def test_embeddings_in_place_of_a_prompt(device, dtype, seen):
     inputs["inputs_embeds"] = stock.get_input_embeddings()(inputs.pop("input_ids")).detach()
     assert_like_stock(ours, stock, inputs)
     assert seen.launches == REPLAYS, reason_of(ours)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_flash_attention_gives_way_inside_a_step(name, device, dtype, seen, monkeypatch):
+    """The package is not at hand, so plain attention stands in for it in the eager calls."""
+    (stock, ours), eager_calls = pair(name, device, dtype), []
+
+    def flash(q, k, v, mask, softmax_scale, sliding_window, s_aux, **_):
+        eager_calls.append(q)
+        options = {"window": sliding_window, "scale": softmax_scale, "key_mask": None if mask is None else mask.bool()}
+        return hub_kernels.ops.sink_attention(*(one.transpose(1, 2) for one in (q, k, v)), s_aux, **options).transpose(
+            1, 2
+        )
+
+    monkeypatch.setattr(transformers.integrations.flash_attention, "_flash_attention_forward", flash)
+    ours.config._attn_implementation_internal = "flash_attention_2"
+    assert_like_stock(ours, stock, prompt(device))
+    assert (seen.launches, len(eager_calls)) == (REPLAYS, 2 * EAGER_CALLS), reason_of(ours)
+
+
+def test_a_pipeline(device, dtype, seen):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(96)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    texts = [
+        transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=device)(
+            "w3 w4 w5", max_new_tokens=NEW_TOKENS, do_sample=False
+        )
+        for model in pair("llama", device, dtype)
+    ]
+    assert seen.launches == REPLAYS and (dtype != torch.float32 or texts[0] == texts[1])
 
 
 def test_a_short_call_captures_nothing(device, dtype, seen):

@@ -423,4 +423,4 @@ CHANGE = None
 )
 def test_the_probe(monkeypatch, change, is_taken):
     monkeypatch.setitem(globals(), "CHANGE", change)
-    assert adapter._is_sink_attention.__wrapped__(attention, True) == is_taken
+    assert adapter.is_sink_attention.__wrapped__(attention, True) == is_taken

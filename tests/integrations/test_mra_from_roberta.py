@@ -49,7 +49,7 @@ def test_each_family_and_head_gives_the_same_logits_also_once_saved(family, head
 
 def test_stock_transformers_refuses_a_classifier_that_it_would_compute_wrongly(monkeypatch):
     config = mra_from_roberta(tiny_roberta(head="RobertaForSequenceClassification")).config
-    monkeypatch.delitem(transformers.activations.ACT2FN, config.hidden_act)
+    monkeypatch.delattr(type(transformers.activations.ACT2FN), "__missing__")
     with pytest.raises(KeyError, match=r"call hub_kernels.enable\(\) before loading"):
         modeling_mra.MraIntermediate(config)
 

@@ -8,7 +8,7 @@ import torch
 
 from hub_kernels import ops
 
-from ..harness import force_reference
+from ..harness import among_nans, force_reference, poisoned_memory
 from .cases import assert_close
 from .decoder_cases import added_norm_case, check, norm_case, upstream_of
 
@@ -100,3 +100,21 @@ def test_it_is_torchs_norm_for_rows_of_any_size(device, dtype):
     case = norm_case(device, dtype, 5, 200)
     x, weight = case.tensors["x"] * sizes[:, None], case.tensors["weight"]
     assert_close(ops.rms_norm(x, weight), torch.nn.functional.rms_norm(x.double(), (200,), weight.double(), 1e-6))
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 8), (3, 2, 1544), (67, 8192)], ids=str)
+def test_a_residual_in_fp32_between_narrow_layers(kernel, device, narrow, shape):
+    """Its values are beyond the range of float16."""
+    torch.manual_seed(0)
+    residual = among_nans(1e5 * torch.randn(shape, device=device), offset=1, row_gap=3)
+    branch = among_nans((1e4 * torch.randn(shape, device=device)).to(narrow))
+    weight = among_nans(torch.randn(shape[-1], device=device).to(narrow), step=2)
+    with poisoned_memory():
+        total, normed = kernel.wide_residual(residual, branch, weight, 1e9)
+    assert torch.equal(total, residual + branch)
+    expected = torch.nn.functional.rms_norm(total.double(), shape[-1:], weight.double(), 1e9)
+    torch.testing.assert_close(normed.double(), expected, rtol=0.51 * torch.finfo(narrow).eps, atol=1e-7)
+    assert torch.equal(kernel.wide_residual(total, None, weight, 1e9)[1], normed)
+    assert torch.equal(kernel.wide_residual(residual, branch, None)[0], total)
+    assert kernel.wide_residual(residual, branch, weight.requires_grad_()) is None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .._hooks import wrap
@@ -76,7 +77,7 @@ class Attention:
             with torch._C.DisableTorchFunction():
                 seen = seen & self._padding.index_select(1, known.flatten())[:, None, None]
         mask = seen = seen.expand(batch, 1, 1, slots).contiguous()
-        if name == "eager":
+        if name != "sdpa":
             mask = torch.full_like(seen, torch.finfo(request["dtype"]).min, dtype=request["dtype"]).masked_fill_(
                 seen, 0
             )
@@ -144,8 +145,10 @@ def _attention_for(original: Forward, interface: Any, name: str, default: Forwar
     stock = original(interface, name, default)
     if (running := _running.get()) is None:
         return stock
+    if getattr(stock, "func", stock) is flash_attention_forward:  # It takes no mask, and computes what eager does.
+        stock = default
     if stock is not default and stock is not sdpa_attention_forward:
-        raise UnreplayableError(f"its attention is {name}, not transformers' sdpa or eager")
+        raise UnreplayableError(f"its attention is {name}, not transformers' sdpa, eager or flash attention")
     return partial(running.attend, stock)
 
 

@@ -104,8 +104,12 @@ def _classify(stock: Callable[..., Tensor], head: Any, features: Tensor, **kwarg
     return head.out_proj(head.dropout(head.dense(head.dropout(features[:, 0])).tanh()))
 
 
+def _activation_before_tanh(table: Any, name: Any) -> Any:
+    return ACT2CLS[name.removesuffix(WITH_TANH) if isinstance(name, str) else name]
+
+
 wrap(modeling_mra.MraClassificationHead, "forward", _classify)
-ACT2FN.update({name + WITH_TANH: kind for name, kind in ACT2CLS.items()})
+type(ACT2FN).__missing__ = _activation_before_tanh  # type: ignore[attr-defined]
 
 
 def _head_of(model: Any) -> str:

@@ -64,10 +64,9 @@ void linears(Context& context, const Linears& call) {
   const Launcher launch(context);
   int64_t blocks = 0;
   for (const Linear& layer : call.layers) blocks += ceil_div(layer.outputs, kOutputs);
-  // The more blocks there are, the smaller, so that all run at once if they can.
-  const int most_warps = blocks <= 2 * launch.multiprocessors   ? kMostWarps
-                         : blocks <= 4 * launch.multiprocessors ? 8
-                                                                : 4;
+  // Blocks are small enough for all to run at once, if that leaves each a few warps.
+  const int fitting = launch.multiprocessors * kResidentWarps / blocks;
+  const int most_warps = fitting < 3 ? 4 : std::min(fitting, kMostWarps);
   const int steps = ceil_div(call.depth, most_warps * kWarpDepth), warps = ceil_div(call.depth, steps * kWarpDepth);
   Early early{int(std::min<int64_t>(blocks, launch.multiprocessors * (kResidentWarps / warps)))};
   early.bytes = std::min<int64_t>(2 * call.depth, kEarlyBytes / (early.blocks * kOutputs) / 128 * 128);

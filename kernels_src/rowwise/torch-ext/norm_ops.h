@@ -1,6 +1,7 @@
 // The RMS norms on tensors.
 #pragma once
 
+#include <algorithm>
 #include <tuple>
 
 #include "row_call.h"
@@ -38,6 +39,36 @@ inline std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& re
   return {out, sum};
 }
 
+inline std::tuple<MaybeTensor, MaybeTensor> wide_residual(const Tensor& residual, const MaybeTensor& branch,
+                                                          const MaybeTensor& weight, double eps) {
+  RowCall call(residual);
+  const int64_t width = call.rows.width;
+  HK_CHECK(call.rows.dtype == Dtype::kFloat32 && width % 8 == 0 && width <= WideResidual::kMostWidth,
+           "expected a residual in float32, whose width is a multiple of 8 up to 8192, got ",
+           shape_text(residual.sizes()));
+  HK_CHECK(branch || weight, "expected a branch or a weight, got neither");
+  const Tensor& narrow = branch ? *branch : *weight;
+  const Dtype dtype = dtype_of(narrow, "branch");
+  HK_CHECK(dtype != Dtype::kFloat32, "expected a branch and a weight of 16 bits, got float32");
+  const std::vector<int64_t> shape(residual.sizes().begin(), residual.sizes().end());
+  if (weight) call.base.check(*weight, "weight", {width}, narrow.scalar_type());
+  if (branch) {
+    HK_CHECK(std::ranges::equal(branch->sizes(), shape), "expected a branch of shape ", shape_text(shape), ", got ",
+             shape_text(branch->sizes()));
+    call.base.check_device(*branch, "branch");
+  }
+  const MaybeTensor sum = branch ? call.base.empty_like(residual) : MaybeTensor{};
+  const MaybeTensor normed = weight ? call.base.empty(shape, narrow.scalar_type()) : MaybeTensor{};
+  rowwise::wide_residual(call.base, {{dtype, call.rows.count, width},
+                                     static_cast<const float*>(call.base.aligned(residual)),
+                                     branch ? call.base.aligned(*branch) : nullptr,
+                                     weight ? call.base.aligned(*weight) : nullptr,
+                                     float(eps),
+                                     static_cast<float*>(data_of(sum)),
+                                     data_of(normed)});
+  return {sum, normed};
+}
+
 // The gradients of x, the weight and the gate.
 inline std::tuple<Tensor, MaybeTensor, MaybeTensor> rms_norm_backward(
     const Tensor& grad_out, const MaybeTensor& grad_sum, const Tensor& x, const MaybeTensor& weight,
@@ -61,6 +92,7 @@ inline void define_norms(Library& library) {
   library.def(
       "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float offset, float scale)"
       " -> (Tensor, Tensor)");
+  library.def("wide_residual(Tensor residual, Tensor? branch, Tensor? weight, float eps) -> (Tensor?, Tensor?)");
   library.def("rms_norm_backward(Tensor grad_out, Tensor? grad_sum, " RMS_NORM
               ", bool want_weight) -> (Tensor, Tensor?, Tensor?)");
 }
@@ -68,6 +100,7 @@ inline void define_norms(Library& library) {
 inline void bind_norms(Library& library) {
   library.impl("rms_norm", TORCH_BOX(&ops::rms_norm));
   library.impl("add_rms_norm", TORCH_BOX(&ops::add_rms_norm));
+  library.impl("wide_residual", TORCH_BOX(&ops::wide_residual));
   library.impl("rms_norm_backward", TORCH_BOX(&ops::rms_norm_backward));
 }
 

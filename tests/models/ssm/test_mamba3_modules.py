@@ -185,3 +185,15 @@ def test_norms_and_gates_run_on_rowwise(device, is_hooked, monkeypatch, fallback
     assert [spy.call_count for spy in spies.values()] == ([11, 0, 2] if is_hooked else [7, 2, 2])
     assert not fallbacks
     assert_near(got, exact(ids).logits, model.lm_head.weight.dtype)
+
+
+@torch.no_grad()
+def test_in_inference_a_wide_residual_needs_no_casts(device, monkeypatch):
+    model, ids = normed_model(device).bfloat16(), tokens(2, 9, device=device)
+    rowwise = hub_kernels.get_kernel("rowwise", device=device)
+    results, op = [], rowwise.wide_residual
+    monkeypatch.setattr(rowwise, "wide_residual", lambda *args: results.append(op(*args)) or results[-1])
+    got = model(ids).logits
+    assert len(results) == 7 and all(results)
+    with torch.enable_grad():
+        assert_near(got, model(ids).logits, torch.bfloat16)

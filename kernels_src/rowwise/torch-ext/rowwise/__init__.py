@@ -10,6 +10,7 @@ from .losses import cross_entropy
 from .norms import add_rms_norm, rms_norm
 from .rotary import rope
 from .routing import route
+from .wide_residual import wide_residual
 
 __all__ = [
     "ClampedGate",
@@ -27,4 +28,5 @@ __all__ = [
     "route",
     "set_fallback_handler",
     "softmax",
+    "wide_residual",
 ]
