@@ -18,7 +18,8 @@ test: $(READY)
 
 # What talks to transformers or the Hub, on the oldest supported versions of both.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) tests/integrations tests/distributed tests/hub/test_hub.py tests/hub/test_publish.py \
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) tests/integrations tests/generation tests/distributed \
+		tests/hub/test_hub.py tests/hub/test_publish.py \
 		tests/models/ssm/test_mamba3_generation.py tests/models/ssm/test_mamba3_checkpoints.py $(ARGS)
 
 lint: $(READY)

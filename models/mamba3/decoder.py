@@ -18,6 +18,7 @@ from hub_kernels.plain import is_hooked
 from .._checks import check_sizes
 from .cache import CACHE_NAME, Mamba3Cache, Mamba3CacheLayer
 from .model import Mamba3ForCausalLM
+from .run import Run, current_run
 
 # All runs of this many layers share one compiled function, so the time to compile doesn't grow with the depth.
 _LAYERS_A_CALL = 4
@@ -64,6 +65,7 @@ class Mamba3Decoder:
         self.cache = Mamba3Cache(core.config)
         self._graph: Graph[Tensor] | None = None
         self._watch: Watch | None = None  # of the model as it was captured
+        self._checked_in: weakref.ref[Run] | None = None
         self._has_warned = False
         if not is_spread:
             self.cache.allocate(batch_size, [core.device] * len(self.cache.layers))
@@ -101,6 +103,18 @@ class Mamba3Decoder:
             self._watch = Watch(self._core)
         self.cache.reset()
 
+    def _is_as_captured(self) -> bool:
+        """`generate` waits for each token, so there only hooks are looked for after the first."""
+        if self._watch is None:
+            return False
+        run = current_run.get()
+        if run is not None and self._checked_in is not None and self._checked_in() is run:
+            return not self._watch.has_other_hooks()
+        if self._watch.has_changed():
+            return False
+        self._checked_in = None if run is None else weakref.ref(run)
+        return True
+
     def _step(self) -> Tensor:
         backbone, caches = self._core.backbone, self.cache.layers
         layers = list(backbone.layers)
@@ -127,7 +141,7 @@ class Mamba3Decoder:
         """None for a call that isn't the captured one, or when the model or the cache's tensors have changed."""
         if model is not self._core or input_ids.shape != self._tokens.shape or torch.is_grad_enabled():
             return None
-        if self._watch is None or self._watch.has_changed():
+        if not self._is_as_captured():
             if not self._has_warned:
                 _log.warning(
                     "Mamba3Decoder runs the model's ordinary forward pass, since the model has hooks or offloaded "

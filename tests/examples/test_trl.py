@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import hub_kernels
+from hub_kernels.integrations.generation.recording import Recording
 from hub_kernels.ops import _dispatch
 
 from ..pages import DOCS, snippets
@@ -37,9 +38,14 @@ def test_the_command_trains_every_adapter_on_our_kernel(finetune, method, tmp_pa
     monkeypatch.setenv("CI", "true")  # TRL then sends no telemetry.
     monkeypatch.setattr(_dispatch, "_kernels", {})
     monkeypatch.setattr(sys, "argv", [method, *words[5:], "--use_cpu", "--max_steps", "1"])
+    replays, launch = [], Recording.launch
+    monkeypatch.setattr(Recording, "launch", lambda recording: replays.append(launch(recording)))
+    if method == "grpo":  # The CPU replays no step under autocast.
+        sys.argv += ["--bf16", "false", "--max_completion_length", "20"]
     hub_kernels.enable()
     runpy.run_module(f"trl.scripts.{method}", run_name="__main__")
 
+    assert bool(replays) == (method == "grpo")
     assert _dispatch._kernels["moe", torch.device("cpu")]._runtime.DEVICE_TYPE == "cpu"
     factors = {name: one for name, one in load_file(f"{method}/adapter_model.safetensors").items() if "lora_B" in name}
     assert len(factors) == 8 and all(one.any() and one.isfinite().all() for one in factors.values())

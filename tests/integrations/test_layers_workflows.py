@@ -1,6 +1,7 @@
 """A decoder's switched layers in 16 bits, in training, under other libraries and under tracers."""
 
 import copy
+import types
 from pathlib import Path
 
 import accelerate
@@ -212,3 +213,15 @@ def test_without_the_kernels_package(monkeypatch):
     """With it, as in the other tests, transformers makes a module of the function that applies RoPE."""
     monkeypatch.chdir(Path(__file__).parents[2])
     assert {"Qwen3Attention", "Qwen3RMSNorm", "Qwen3MLP"} <= set(run_python("-c", WITHOUT_KERNELS).split())
+
+
+def test_a_rope_that_kernelize_has_chosen_runs(launches):
+    model = enabled(tiny_causal("qwen3"))
+    functions = [vars(layer.self_attn).get("_kernel_funcs", {}).get("rotary_pos_emb") for layer in model.model.layers]
+    if None in functions:
+        pytest.skip("needs a version of kernels that this transformers can use")
+    calls = []
+    for function in functions:
+        function.forward = types.MethodType(lambda _, q, k, *rest: calls.append(q) or (q, k), function)
+    model(tokens(2, 5))
+    assert len(calls) == 2 and not launches["rope"]

@@ -37,7 +37,10 @@ class Watch:
         self._modules = modules = list(model.modules())
         self._classes = list(map(type, modules))
         own = vars(model)
-        hooks = [*(vars(module)[name] for module in modules[1:] for name in _HOOKS), *GLOBAL_HOOKS[:2]]
+        self._hook_tables = hooks = [
+            *(vars(module)[name] for module in modules[1:] for name in _HOOKS),
+            *GLOBAL_HOOKS[:2],
+        ]
         configs = {
             id(one): one for module in modules if isinstance(one := vars(module).get("config"), PreTrainedConfig)
         }
@@ -62,6 +65,10 @@ class Watch:
 
     def has_moved(self) -> bool:
         return list(map(Tensor.data_ptr, self._plain)) != self._layouts[0]
+
+    def has_other_hooks(self) -> bool:
+        """A quick part of `has_changed`."""
+        return sum(map(len, self._hook_tables)) != len(self._hooks)
 
     def has_changed(self) -> bool:
         now = list(chain.from_iterable(self._views))

@@ -40,6 +40,10 @@ def _run(sites: Any, norms: tuple[str, ...], attention: Any, stock: Forward, /, 
     if is_compiling():
         note_stock_call(attention, TRACED)
         return stock(attention, *args, **kwargs)
+    for function in vars(attention).get("_kernel_funcs", {}).values():
+        if function.forward.__func__ is not type(function).forward:
+            note_stock_call(attention, "kernelize has given it another kernel")
+            return stock(attention, *args, **kwargs)
     for names, name, replacement in sites:
         if names[name] is not replacement:
             note_stock_call(attention, f"{name} has been replaced")
