@@ -218,12 +218,8 @@ class _Commands:
             unknown = show_archs(arch for arch in archs if arch not in known)
             raise KernelError(f"nvcc {show(cuda.version)} cannot compile for {unknown}")
         command = [*cuda.nvcc.command, "-ccbin", self._nvcc_host(), self._standard(), "-O3"]
-        command += [
-            "--expt-relaxed-constexpr",
-            "--extended-lambda",
-            "-DENABLE_FP8",
-        ]  # The first two are as in torch's CMake.
-        command.append(f"-Xcompiler={','.join(self._host_flags())}")
+        command += ["--expt-relaxed-constexpr", "--extended-lambda"]  # as in torch's CMake files
+        command += ["-DENABLE_FP8", f"-Xcompiler={','.join(self._host_flags())}"]
         for arch in known:
             command.append(f"-gencode=arch=compute_{arch.code},code=sm_{arch.code}")
             if arch.ptx:

@@ -39,6 +39,10 @@ CHANGES = {  # and how many graphs they take in all, if that is certain
     "moved": (move, None),
     "replaced": (lambda model: setattr(projection(model), "weight", nn.Parameter(-projection(model).weight)), 2),
     "transposed": (lambda model: setattr(projection(model).weight, "data", projection(model).weight.data[:, :].mT), 2),
+    "wrapped anew": (
+        lambda model: setattr(projection(model), "weight", nn.Parameter(projection(model).weight.data.neg_())),
+        None,
+    ),
     "setting": (lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0), 2),
     "config": (lambda model: setattr(model.config, "num_hidden_layers", 1), None),
     "module": (lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.Tanh()), 2),
@@ -194,7 +198,7 @@ def test_graphs_are_freed(ending, device, dtype, seen):
     _, ours = pair("llama", device, dtype)
     generate(ours, prompt(device))
     ((step, _),) = ours._kernel_slot.kept[Shelf]._steps.values()
-    graph, step, layer = weakref.ref(step._graph), weakref.ref(step), ours.model.layers[0]
+    graph, step, layer = weakref.ref(step.graph), weakref.ref(step), ours.model.layers[0]
     assert b"hub_kernels" not in pickle.dumps(ours) and not copy.deepcopy(ours)._kernel_slot.kept
     if ending == "disable":
         hub_kernels.disable(ours)
@@ -203,6 +207,15 @@ def test_graphs_are_freed(ending, device, dtype, seen):
     assert step() is None and layer is not None
     gc.collect()
     assert graph() is None
+
+
+def test_weights_may_be_swapped_afterwards(device, dtype, seen):
+    """Torch refuses that for a tensor that has a weak reference."""
+    _, ours = pair("llama", device, dtype)
+    generate(ours, prompt(device))
+    other = nn.Parameter(-projection(ours).weight.detach())
+    torch.utils.swap_tensors(projection(ours).weight, other)
+    assert torch.equal(projection(ours).weight, -other) and seen.launches
 
 
 def test_a_graph_keeps_no_weight_alive(device, dtype, seen):

@@ -78,7 +78,7 @@ class Call:
         step, self._step = self._step, None
         if step is None:
             return
-        step.join()
+        step.graph.join()
         self._is_ahead = False
         caches.end_loan(self._cache)
         is_kept = self._shelf.has_room_for(step) and self._has_room(step)
@@ -86,7 +86,7 @@ class Call:
             step.twin.give_keys_back(self._cache, self._length, for_good=not is_kept)
             step.twin.copy_states(self._cache, back=True)
         if is_kept:
-            step.release()
+            step.graph.release()
             self._shelf.put(self._form, step)
         self._was_wasted = not is_kept and self._has_room(step) and self._launches <= 1
 
@@ -174,13 +174,14 @@ class Call:
 
     def _fill(self, step: Step, forward: Forward | None) -> None:
         """With `forward`, the step is captured too."""
+        assert self._watch is not None
         if forward is None:
-            step.join()
+            step.graph.resume(self._watch.tensors)
         step.twin.take_keys(self._cache, self._length)
         if forward is not None:
             step.start_at(self._length)
             step.capture(self.model, forward)
-            if self._watch is None or self._watch.has_changed():
+            if self._watch.has_changed():
                 raise UnreplayableError("a step changes the model's own attributes")
         step.twin.copy_states(self._cache)
         step.start_at(self._length)

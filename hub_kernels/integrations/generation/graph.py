@@ -7,7 +7,7 @@ These graphs leave it alone, and work that draws random numbers can't be capture
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_void_p
 from functools import cache
@@ -106,12 +106,17 @@ class Graph(Generic[_T]):
 
     def launch(self) -> None:
         """After all that the current stream has been given, and beside what it is given until `join`."""
-        self.follow()
+        self._lane.stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.device(self._device):
             _check(_driver().cuGraphLaunch(self._executable, self._lane.handle))
 
-    def follow(self) -> None:
+    def release(self) -> None:
+        """When a caller is done with it. The next may use another stream, which `resume` makes wait for this one."""
         self._lane.stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def resume(self, weights: Iterable[torch.Tensor]) -> None:
+        """The weights must lie where they lay."""
+        self.join()
 
     def join(self) -> None:
         torch.cuda.current_stream(self._device).wait_stream(self._lane.stream)

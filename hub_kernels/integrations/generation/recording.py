@@ -4,7 +4,7 @@ That Python is slow here too, because each product drives it out of the processo
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -38,7 +38,8 @@ class Recording(Generic[_T]):
     def __init__(self, work: Callable[[], _T], device: torch.device) -> None:
         with _Unread(), _Recorder() as recorder:
             self.result = work()
-        self._calls, self._given, self._count = recorder.calls, recorder.given, len(recorder.tensors)
+        self._calls, self._given = recorder.calls, [recorder.given.get(slot) for slot in range(len(recorder.tensors))]
+        self._weights = {slot: _place_of(one) for slot, one in recorder.given.items() if isinstance(one, nn.Parameter)}
         self._results = [(one, recorder.slot_of(one)) for one in tree_leaves(self.result) if isinstance(one, Tensor)]
         kept = {slot for _, slot in self._results}
         for call in reversed(self._calls):
@@ -47,9 +48,7 @@ class Recording(Generic[_T]):
             kept |= used
 
     def launch(self) -> None:
-        values: list[Any] = [None] * self._count
-        for slot, given in self._given:
-            values[slot] = given()
+        values: list[Any] = self._given.copy()
         for op, args, kwargs, reads, writes, frees in self._calls:
             args = args.copy()
             for place, slot in reads:
@@ -69,7 +68,19 @@ class Recording(Generic[_T]):
     def join(self) -> None:
         """There is nothing to wait for."""
 
-    follow = join
+    def release(self) -> None:
+        """Like a graph, it then knows only where the weights lie, and keeps none alive."""
+        for slot in self._weights:
+            self._given[slot] = None
+
+    def resume(self, weights: Iterable[Tensor]) -> None:
+        found = {_place_of(one): one for one in weights}
+        for slot, place in self._weights.items():
+            self._given[slot] = found[place]
+
+
+def _place_of(weight: Tensor) -> tuple[Any, ...]:
+    return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
 class _Unread(TorchFunctionMode):
@@ -83,7 +94,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self.given: list[tuple[int, Callable[[], Any]]] = []  # the tensors that no call has made
+        self.given: dict[int, Tensor] = {}  # by their slots, the tensors that no call has made
         self.tensors: list[weakref.ref[Tensor]] = []
         self._slots: dict[int, int] = {}
 
@@ -96,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         slot = self._slots.get(id(tensor))
         if slot is None or self.tensors[slot]() is not tensor:
             slot = self._new_slot(tensor)
-            self.given.append((slot, self.tensors[slot] if isinstance(tensor, nn.Parameter) else lambda: tensor))
+            self.given[slot] = tensor
         return slot
 
     def _new_slot(self, tensor: Tensor) -> int:

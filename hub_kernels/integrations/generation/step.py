@@ -48,6 +48,7 @@ class Step:
 
     Attributes:
         capacity: how many positions it has room for.
+        graph: a `Graph` or a `Recording`, once it is captured.
     """
 
     def __init__(self, cache: Any, inputs: dict[str, Any], capacity: int) -> None:
@@ -82,7 +83,7 @@ class Step:
                     counter.add_(advance)
             return type(outputs), names[-1], outputs.logits
 
-        self._graph = capture(run, gemm, self._device, unread(padding))
+        self.graph = capture(run, gemm, self._device, unread(padding))
 
     def _kernels_for(self, model: Any) -> list[Any]:
         chosen = {adapter.kernel for adapter in model._kernel_slot.chosen}
@@ -101,22 +102,15 @@ class Step:
             if isinstance(one, Tensor):
                 own = self._inputs[name]
                 (own[:, : one.shape[1]] if name == "attention_mask" else own).copy_(one)
-        self._graph.launch()
+        self.graph.launch()
 
     def start_at(self, length: int) -> None:
         self.twin.position.fill_(length)
         if (padding := self._inputs.get("attention_mask")) is not None:
             padding[:, length:] = True
 
-    def release(self) -> None:
-        """A later call may use another stream, and its `join` then waits for this one."""
-        self._graph.follow()
-
-    def join(self) -> None:
-        self._graph.join()
-
     def outputs(self, cache: Any) -> Any:
         """Those of the last launch, as if the model had been given this cache."""
-        self.join()
-        kind, cache_name, logits = self._graph.result
+        self.graph.join()
+        kind, cache_name, logits = self.graph.result
         return kind(logits=logits.clone(), **{cache_name: cache})

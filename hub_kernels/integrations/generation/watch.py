@@ -53,9 +53,9 @@ class Watch:
         code = [(vars(model), name, one) for name, one in own.items() if type(one) in _VALUES]
         code += [entry for kind in dict.fromkeys(self._classes) for entry in _code_of(kind)]
         self._homes, self._names, self._named = map(list, zip(*code, strict=True))
-        self._tensors = [one for one in self._seen if isinstance(one, Tensor)]
+        self.tensors = [one for one in self._seen if isinstance(one, Tensor)]
         self._plain = [
-            one for one in self._tensors if type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided
+            one for one in self.tensors if type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided
         ]
         self._memory = list(map(Tensor.detach, self._plain))  # A graph holds only their addresses.
         self._layouts = self._read_layouts()
@@ -108,7 +108,7 @@ class Watch:
         for name, one in zip(self._names, self._named, strict=True):
             if callable(one) and _is_foreign(one):
                 return f"it runs {getattr(one, '__qualname__', name)}, which is patched or is not transformers' own"
-        if len(self._plain) < len(self._tensors):
+        if len(self._plain) < len(self.tensors):
             return "it has quantised or distributed tensors"
         return "" if all(one.device == device for one in self._plain) else "its tensors are not all on one device"
 
