@@ -62,6 +62,11 @@ def _flaw_of(package: ModuleType, kernel: str) -> str:
     return ""
 
 
+def is_cast_by_autocast(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether autocast is on there, with another dtype than this."""
+    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype
+
+
 def in_order(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """A call's arguments by position, or none if it leaves a gap or has others than these."""
     given = names[len(args) : len(args) + len(kwargs)]

@@ -3,8 +3,7 @@
 A model looks both up by name, in two of transformers' interfaces. Those are wrapped, and change only inside a step.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from .._hooks import wrap
 from ..attention.adapter import is_sink_attention
 from ..attention.forward import unwrapped
+from ..calls import is_cast_by_autocast
 from ..deferred import value_of
 from ..during import DuringCall
 from ..plans import Forward
@@ -116,12 +116,10 @@ class Attention:
     def _is_native(self, query: Any, ring: Ring) -> bool:
         if self._kernel is None or type(query) is not Tensor or not self._kernel.decoding.takes(query):
             return False
-        device, tensors = query.device.type, (ring.keys, ring.values, *(ring.new or ()))
-        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != query.dtype:
+        if query.shape[2] != 1 or is_cast_by_autocast(query.device, query.dtype):
             return False
-        return query.shape[2] == 1 and all(
-            (one.dtype, one.shape[3]) == (query.dtype, query.shape[3]) for one in tensors
-        )
+        tensors = ring.keys, ring.values, *(ring.new or ())
+        return all((one.dtype, one.shape[3]) == (query.dtype, query.shape[3]) for one in tensors)
 
 
 def _has_usual_formula(stock: Forward, layer: Any, options: dict[str, Any]) -> bool:
@@ -164,7 +162,9 @@ def _is_same(one: Any, padding: Tensor | None) -> bool:
     return one.data_ptr() == padding.data_ptr() and one.shape == padding.shape
 
 
-class _Unread(TorchFunctionMode):
+class UnreadMask(TorchFunctionMode):
+    """A step's mask is longer than the sequences, so only `Attention.make_mask` may compute anything from it."""
+
     def __init__(self, padding: Tensor) -> None:
         super().__init__()
         self._padding = padding
@@ -177,13 +177,3 @@ class _Unread(TorchFunctionMode):
             if any(_is_same(one, self._padding) for one in given):
                 raise UnreplayableError("it reads the attention mask itself")
         return result
-
-
-@contextmanager
-def unread(padding: Tensor | None) -> Iterator[None]:
-    """A step's mask is longer than the sequences, so only `Attention.make_mask` may compute anything from it."""
-    if padding is None:
-        yield
-    else:
-        with _Unread(padding):
-            yield

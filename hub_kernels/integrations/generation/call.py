@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..calls import is_cast_by_autocast
 from ..compat import CACHE_KEYWORDS
 from ..plans import Forward, note_stock_call
 from . import caches
@@ -205,9 +206,7 @@ def _check_autocast(model: Any) -> None:
     """Outside a graph, the experts keep their cast weights from one step to the next."""
     if model.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
         raise UnreplayableError("on the CPU, autocast is on")
-    device = model.device.type
-    is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype
-    if is_cast and "moe" in model._kernel_slot.kernels_of_model():
+    if is_cast_by_autocast(model.device, model.dtype) and "moe" in model._kernel_slot.kernels_of_model():
         raise UnreplayableError("under autocast, a graph would cast all experts for each token")
 
 

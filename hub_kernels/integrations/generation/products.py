@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from ..calls import is_cast_by_autocast
+
 _Input = tuple[int, int, int]  # its address, size and version
 
 
@@ -45,8 +47,7 @@ class Products(TorchFunctionMode):
     def _takes(self, x: Any, weight: Any, bias: Any = None) -> bool:
         if not all(type(one) in (Tensor, nn.Parameter) for one in (x, weight, x if bias is None else bias)):
             return False
-        is_cast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
-        return not is_cast and self._kernel.takes(x, weight, bias)
+        return not is_cast_by_autocast(x.device, x.dtype) and self._kernel.takes(x, weight, bias)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         layers = [(weight, bias)]

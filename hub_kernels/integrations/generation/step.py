@@ -12,7 +12,7 @@ from ...ops._loading import expected_kernels
 from ..calls import native_for
 from ..compat import CACHE_KEYWORDS
 from ..plans import Forward
-from .attention import Attention, unread
+from .attention import Attention, UnreadMask
 from .caches import Twin
 from .graph import Graph
 from .products import Products
@@ -83,7 +83,7 @@ class Step:
                     counter.add_(advance)
             return type(outputs), names[-1], outputs.logits
 
-        self.graph = capture(run, gemm, self._device, unread(padding))
+        self.graph = capture(run, gemm, self._device, None if padding is None else UnreadMask(padding))
 
     def _kernels_for(self, model: Any) -> list[Any]:
         chosen = {adapter.kernel for adapter in model._kernel_slot.chosen}

@@ -14,10 +14,10 @@ class Memory:
 
     def __init__(self, cache: Any, index: int) -> None:
         self._cache, self._index, self._layer = cache, index, cache.layers[index]
-        self.has_past = cache.has_previous_state(index)
+        self._has_past = cache.has_previous_state(index)
         # A cache that can roll back, as for assisted decoding, has to be handed every new state.
         self._records = self._layer.record_past
-        self.in_place = self.has_past and not self._records
+        self.in_place = self._has_past and not self._records
 
     def allowed(self, boundaries: Tensor) -> Tensor | None:
         """A cache that records takes no boundaries. A graph has them even if each row is one sequence."""
@@ -29,13 +29,16 @@ class Memory:
 
     def conv_state(self, x: Tensor, width: int, *, packed: bool) -> Tensor | None:
         """What the convolution of x [B, C, T] is to update: the cache's own tensor for one token, or else a copy."""
-        if not self.has_past:
+        if not self._has_past:
             return x.new_zeros(*x.shape[:2], width) if packed else None
         stored: Tensor = self._layer.conv_states[0]
         return stored if self.in_place and x.shape[2] == 1 else F.pad(stored, (width - stored.shape[2], 0))
 
     def keep_conv_state(self, x: Tensor, updated: Tensor | None, width: int, *, packed: bool) -> None:
-        """With `packed`, the state becomes `updated`, and otherwise the end of x."""
+        """With `packed`, the state becomes `updated`, and otherwise the end of x.
+
+        The last sequence may be shorter than the state, or have padding among its tokens.
+        """
         if self.in_place and x.shape[2] == 1:
             count_token(self._cache, self._index)
             return
@@ -44,7 +47,7 @@ class Memory:
             self._layer.conv_states[0].copy_(updated)
 
     def recurrent_state(self) -> Tensor | None:
-        return self._layer.recurrent_states[0] if self.has_past else None
+        return self._layer.recurrent_states[0] if self._has_past else None
 
     def states_to_record(self) -> int:
         return states_to_record(self._cache, self._index)
