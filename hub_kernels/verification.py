@@ -34,22 +34,34 @@ class Example:
     @property
     def variables(self) -> list[Tensor]:
         """The arguments that can have a gradient."""
-        return [tensor for tensor in self.tensors if is_inexact(tensor)]
+        return [tensor for tensor in self._unquantised if is_inexact(tensor)]
+
+    @property
+    def _unquantised(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs), _is_packed) if isinstance(leaf, Tensor)]
 
     @property
     def tolerance(self) -> float:
         """That of the narrowest argument, in which a gradient's terms are rounded whatever its own dtype."""
-        return max(map(tolerance_of, self.tensors), default=0.0)
+        return max(map(tolerance_of, self._unquantised), default=0.0)
 
     def map(self, change: Callable[[Tensor], Any]) -> "Example":
         args, kwargs = tree_map_only(Tensor, change, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
+    def map_unquantised(self, change: Callable[[Tensor], Any]) -> "Example":
+        """Packed weights stay as they are: they are constants, whose dtypes belong to their format."""
+        args, kwargs = tree_map_only(Tensor, change, (self.args, self.kwargs), is_leaf=_is_packed)
+        return replace(self, args=args, kwargs=kwargs)
+
+    def tracked(self) -> "Example":
+        return self.map_unquantised(lambda tensor: tensor.detach().requires_grad_(is_inexact(tensor)))
+
     def copy(self) -> "Example":
         return self.map(lambda tensor: tensor.detach().clone())
 
     def widened(self) -> "Example":
-        return self.map(widen)
+        return self.map_unquantised(widen)
 
     def call(self, function: Function) -> list[Tensor]:
         return tensors_in(function(*self.args, **self.kwargs))
@@ -62,7 +74,7 @@ class Example:
 
     def gradients(self, function: Function, cotangents: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Of a mix of the results, by default a fixed random one, for each variable. Empty if no result has one."""
-        tracked = self.map(lambda tensor: tensor.detach().requires_grad_(is_inexact(tensor)))
+        tracked = self.tracked()
         with torch.enable_grad():
             results = [result for result in tracked.call(function) if result.requires_grad]
         if not results:
@@ -128,12 +140,16 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    dtype = torch.promote_types(tensor.dtype, torch.float64) if is_inexact(tensor) else tensor.dtype
+    dtype = torch.complex128 if tensor.is_complex() else torch.float64 if is_inexact(tensor) else tensor.dtype
     return tensor.detach().to(dtype, copy=True)
 
 
 def tolerance_of(tensor: Tensor) -> float:
     return TOLERANCES.get(tensor.dtype.to_real(), 0.0)
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "codes")
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import forwarded
-from .moe import ClampedGate
+from .moe import ClampedGate, PackedWeight
 """
 
 Definition = ast.FunctionDef | ast.ClassDef
@@ -46,7 +46,7 @@ def _module(kernel: str, names: list[str]) -> str:
     }
     definitions = [_definition(kernel, name, homes[name].read_text(), names) for name in names]
     head = f'"""The ops of the `{kernel}` kernel. `make ops` writes this file from that kernel\'s package."""\n'
-    imports = _IMPORTS.replace(f"from .{kernel} import ClampedGate\n", "")
+    imports = _IMPORTS.replace(f"from .{kernel} import ClampedGate, PackedWeight\n", "")
     text = head + imports + "".join(f"\n\n{definition}\n" for definition in definitions)
     return _ruff("format", text=_ruff("check", "--fix-only", "--select", "F401", text=text))
 

@@ -4,8 +4,9 @@ Each module here is named after a kernel, and `make ops` writes it from the defi
 """
 
 from .attention import decode_attention, sink_attention
-from .gemm import gemm, linear_bce, linear_bce_step, linear_cross_entropy
-from .moe import ClampedGate, Weight, moe_experts, transpose_experts
+from .delta import gated_delta_rule, gated_delta_step
+from .gemm import gemm, linear_bce, linear_bce_step, linear_cross_entropy, packed_linear, unpack
+from .moe import ClampedGate, PackedWeight, Weight, moe_experts, transpose_experts
 from .mra import mra_attention, mra_select_blocks
 from .rowwise import (
     add_rms_norm,
@@ -24,6 +25,7 @@ from .ssm import MimoState, causal_conv1d, diagonal_scan, lti_scan, mimo_scan, m
 __all__ = [
     "ClampedGate",
     "MimoState",
+    "PackedWeight",
     "Weight",
     "add_rms_norm",
     "causal_conv1d",
@@ -31,6 +33,8 @@ __all__ = [
     "decode_attention",
     "diagonal_scan",
     "gated_activation",
+    "gated_delta_rule",
+    "gated_delta_step",
     "gemm",
     "layer_norm",
     "linear_bce",
@@ -44,6 +48,7 @@ __all__ = [
     "moe_experts",
     "mra_attention",
     "mra_select_blocks",
+    "packed_linear",
     "relu",
     "rms_norm",
     "rope",
@@ -51,4 +56,5 @@ __all__ = [
     "sink_attention",
     "softmax",
     "transpose_experts",
+    "unpack",
 ]

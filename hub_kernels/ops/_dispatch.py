@@ -27,11 +27,14 @@ def forwarded(kernel: str) -> Callable[[Op], Op]:
 
     def decorate(signature: Op) -> Op:
         op, first, home = signature.__name__, signature.__code__.co_varnames[0], sys.modules[signature.__module__]
+        wanted = "PackedWeight" if "codes" in getattr(signature.__annotations__[first], "_fields", ()) else "tensor"
 
         def call(*args: Any, **kwargs: Any) -> Any:
             tensor = args[0] if args else kwargs.get(first)
             if not isinstance(tensor, Tensor):
-                raise TypeError(f"expected {first} as a tensor, got {type(tensor).__name__}")
+                tensor = getattr(tensor, "codes", tensor) if wanted == "PackedWeight" else tensor
+                if not isinstance(tensor, Tensor):
+                    raise TypeError(f"expected {first} as a {wanted}, got {type(tensor).__name__}")
             # After an op on large tensors the caches are cold, and one more Python call costs 2 us.
             package = not is_dynamo_compiling() and _kernels.get((kernel, tensor.device))
             result = getattr(package or kernel_for(kernel, tensor.device), op)(*args, **kwargs)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import forwarded
+from .moe import PackedWeight
 
 
 @forwarded("gemm")
@@ -132,3 +133,22 @@ def linear_cross_entropy(
     Returns:
         The loss in fp32: a scalar, or like `labels`. On a GPU, a label outside the classes makes it NaN.
     """
+
+
+@forwarded("gemm")
+def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with a quantised weight. Nothing but its codes and scales is kept for the backward pass.
+
+    Args:
+        x: [..., in].
+        weight: stands for [out, in].
+        bias: [out], in the dtype of `x`.
+
+    Returns:
+        [..., out], in the dtype of `x`, or autocast's.
+    """
+
+
+@forwarded("gemm")
+def unpack(weight: PackedWeight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The values of a quantised weight, [..., out, in]. Each is computed in fp32, and rounded once to `dtype`."""

@@ -20,14 +20,39 @@ class ClampedGate(NamedTuple):
     clamp_output: bool = False
 
 
+class PackedWeight(NamedTuple):
+    """A quantised matrix [out, in], or a stack of them, as its checkpoint stores it. It gets no gradient.
+
+    A weight is its code's value times its block's scale, taken in fp32. The first code of a word is in its lowest bits.
+
+    Attributes:
+        format: "mxfp4", "nvfp4", "int4" or "fp8".
+        codes: uint8 [..., out, in / 2] with two e2m1 numbers a byte, for the FP4 formats; int32 [..., out, in / 8]
+            with eight numbers that are 8 too large, for "int4"; float8_e4m3fn [..., out, in] for "fp8".
+        scales: [..., ceil(out / block[0]), ceil(in / block[1])]. They are float8_e8m0fnu or its bytes as uint8 for
+            "mxfp4", and float8_e4m3fn for "nvfp4". The other two take the first kind, float32, bfloat16 or float16.
+        block: how many outputs and how many inputs share a scale.
+        global_scale: for "nvfp4", None or float32 [..., parts]. It multiplies the scales, with one value for each of
+            `parts` equal runs of the outputs.
+        global_divides: whether it divides them instead.
+    """
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    block: tuple[int, int]
+    global_scale: Tensor | None = None
+    global_divides: bool = False
+
+
 class Weight(NamedTuple):
     """Stands for `data + lora_scale * lora_b @ lora_a`, which is never formed.
 
     `data` is [E, out, in], `lora_a` is [E, r, in] and `lora_b` is [E, out, r]. The factors may have any strides, and
-    any floating-point dtype: they are multiplied in that of `data`.
+    any floating-point dtype: they are multiplied in that of the activations.
     """
 
-    data: Tensor
+    data: Tensor | PackedWeight
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
     lora_scale: float = 1.0
@@ -36,8 +61,8 @@ class Weight(NamedTuple):
 @forwarded("moe")
 def moe_experts(
     hidden: Tensor,
-    up_proj: Tensor | Weight,
-    down_proj: Tensor | Weight,
+    up_proj: Tensor | PackedWeight | Weight,
+    down_proj: Tensor | PackedWeight | Weight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -52,7 +77,7 @@ def moe_experts(
     Args:
         hidden: [T, H].
         up_proj: [E, 2I, H] with the gate first, or [E, I, H] if not gated. Pass transposed weights as `weight.mT`.
-        down_proj: [E, H, I]. Either projection may be a `Weight`, which adds a low-rank term.
+        down_proj: [E, H, I]. Either projection may be a `PackedWeight`, or a `Weight`, which adds a low-rank term.
         top_k_index: [T, k] expert ids. An id outside [0, E) adds nothing and gets no gradient.
         top_k_weights: [T, k], in any floating-point dtype.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", "identity" or a `ClampedGate`, which are fused; or a

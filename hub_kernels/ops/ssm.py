@@ -35,7 +35,7 @@ def causal_conv1d(
 
     Args:
         x: [B, C, T]. It is copied first unless its channels are adjacent in memory, as in a projection's output.
-        weight, bias: [C, W] and [C], each in any floating-point dtype. The native kernels take W up to 4.
+        weight, bias: [C, W] and [C], each in any floating-point dtype. The native kernels take W up to 8.
         activation: None, or "silu", also called "swish".
         state: [B, C, W - 1 or more], the inputs before x, the oldest first. It is updated in place. By default zero.
         cu_seqlens: the boundaries of packed sequences, as for `mimo_scan`.

@@ -9,6 +9,7 @@
 
 #include "common/arithmetic.h"
 #include "common/context.h"
+#include "common/formats.h"
 #include "common/gate.h"
 
 namespace hk::moe {
@@ -55,13 +56,15 @@ constexpr int64_t kMaxRank = 4096;
 constexpr int64_t padded_rank(int64_t rank) { return round_up(rank, kRowAlign); }
 
 // One linear layer an expert, [experts, out, in], in the dtype of the matrices. Strides count elements, and one of
-// the last two is 1.
+// the last two is 1. Packed weights have null data, and the strides that their values would have if they were unpacked.
+// So where they are transposed, `out` counts the packed columns.
 struct Weights {
   const void* data;
   int64_t experts, out, in;
   int64_t expert_stride, out_stride, in_stride;
   const void* bias;  // dense [experts, out], or null
   LowRank low_rank = {};
+  PackedWeights packed = {};
 
   bool transposed() const { return in_stride != 1; }
 };

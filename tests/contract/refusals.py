@@ -199,6 +199,25 @@ PACKED = [
 ]
 STEP = [({"state": part(1, torch.Tensor.bfloat16)}, TypeError, "state.state in float32, .* updated in place")]
 
+DELTA_RULE = [
+    ({"v": lambda v: v.half()}, TypeError, "v in float32, got torch.float16; cast it like q"),
+    ({"v": lambda v: v[:, :, :3]}, ValueError, "value heads that are a multiple of the key heads"),
+    ({"v": lambda v: v.transpose(1, 2)}, ValueError, "put the heads after the tokens"),
+    ({"state": lambda state: state[:1]}, ValueError, "give one for each sequence"),
+    ({"scale": torch.ones(())}, TypeError, "expected scale as a number"),
+    (each("q k v g beta", huge(0, 2)), ValueError, "pack all sequences into one row"),
+    (each("q k v g beta", huge(1, 2**30 + 1)), ValueError, "split the batch"),
+    *(
+        ({"cu_seqlens": torch.tensor(bounds)}, ValueError, "rise from 0 to at most 21")
+        for bounds in ([4, 5, 6, 9], [0, 5, 4, 9], [0, 1, 2, 22])
+    ),
+]
+DELTA_STEP = [
+    ({"state": lambda state: state.half()}, TypeError, "state in float32, .* updated in place"),
+    ({"state": huge(0, 3)}, ValueError, "got an expanded one"),
+    ({"state": None}, TypeError, "expected state as a tensor"),
+]
+
 # An op and the number of its example call: the changes to the arguments, as values or functions, and the error.
 REFUSALS = {
     ("moe_experts", 0): EXPERTS,
@@ -220,11 +239,13 @@ REFUSALS = {
     ("linear_cross_entropy", 7): CROSS_ENTROPY + HEAD,
     ("mimo_scan", 1): SELECTIVE + PACKED,
     ("mimo_step", 2): SELECTIVE + STEP,
+    ("gated_delta_rule", 1): DELTA_RULE,
+    ("gated_delta_step", 2): DELTA_STEP,
 }
 
 # A native op, with its kernel if two share the name: the place of an argument, its change, and the message.
 NATIVE_REFUSALS = {
-    "experts": [(13, lambda activation: 99, "unknown activation 99")],
+    "experts": [(19, lambda activation: 99, "unknown activation 99")],
     "rms_norm": [(5, lambda groups: 0, "equal groups"), (6, lambda gating: 9, "a gate and one of the numbers")],
     "gated_activation": [(2, lambda activation: 99, "unknown activation 99")],
     "rope": [(4, lambda pairing: 3, "a pairing"), (5, lambda turned: 34, "even sizes"), (6, lambda axis: 3, "1 or 2")],

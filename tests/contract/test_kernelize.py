@@ -8,6 +8,7 @@ from torch.nn import functional
 import hub_kernels
 from hub_kernels.build import workspace
 
+from ..delta.cases import recurrence
 from ..harness import one_thread  # noqa: F401 (a fixture)
 
 kernels = pytest.importorskip("kernels")
@@ -61,7 +62,15 @@ def conv(self, x):
     return functional.conv1d(x, self.weight, self.bias, padding=2, groups=4)[..., :6]
 
 
+def delta_rule(self, q, k, v, g, beta):
+    return recurrence(q, k, v, g, beta, normalize_qk=self.normalize_qk)
+
+
 CASES = {
+    "delta.GatedDeltaRule": lambda: (
+        host(delta_rule, normalize_qk=True),
+        *(*randn(3, 1, 5, 2, 8), -torch.rand(1, 5, 2), torch.rand(1, 5, 2)),
+    ),
     "rowwise.RMSNorm": lambda: (host(rms_norm, weight=randn(8), variance_epsilon=0.1), randn(3, 8)),
     "rowwise.ApplyRotary": lambda: (host(rotary), *randn(2, 1, 5, 2, 8), *randn(2, 1, 5, 8), 2),
     "rowwise.LayerNorm": lambda: (

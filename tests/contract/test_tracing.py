@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from hub_kernels.verification import is_inexact, tensors_in
+from hub_kernels.verification import tensors_in
 
 from ..harness import captured, on_side_stream
 from .subjects import NativeCalls, assert_close, assert_identical, inexact, with_variables
@@ -56,7 +56,7 @@ def test_an_exported_op_refuses_a_backward_pass(differentiable, op, strict):
                 *tensors[: len(example.args)], **dict(zip(example.kwargs, tensors[len(example.args) :], strict=True))
             )
 
-    example = op.example().map(lambda tensor: tensor.detach().requires_grad_(is_inexact(tensor)))
+    example = op.example().tracked()
     arguments = (*example.args, *example.kwargs.values())
     results = tensors_in(torch.export.export(Layer(), arguments, strict=strict).module()(*arguments))
     assert_close(results, example.results(op.function)[0], example)
@@ -76,7 +76,10 @@ def test_fakes_and_schemas_match_the_native_ops(subject):
         subject.outcome(subject.example())
     assert native.calls
     for op, arguments in native.calls:
-        report = torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+        # torch's test of a schema can't compare 8-bit floats.
+        has_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors_in(arguments))
+        checks = ("test_faketensor",) if has_fp8 else ("test_schema", "test_faketensor")
+        report = torch.library.opcheck(op, arguments, test_utils=checks)
         assert set(report.values()) == {"SUCCESS"}
 
 

@@ -11,8 +11,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_set(capability):
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("product", "loss", "step")]
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("product", "loss", "step", "packed")]
     keywords = "sigmoid or infinities or 21-37-301 or logits or rounding"
+    keywords = f"({keywords}) and not test_packed or unpack_every_code or test_packed and bfloat16 and (scales or nan)"
     assert " passed" in run_tests_with_capability(capability, files, keywords)
 
 

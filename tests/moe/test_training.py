@@ -131,7 +131,7 @@ def test_the_pre_activation_is_freed_before_the_larger_weight_gradient(device):
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.overloadpacket.__name__ == "down_backward":
-                watched.append(StorageWeakRef(args[5].untyped_storage()))
+                watched.append(StorageWeakRef(args[8].untyped_storage()))
             if op.overloadpacket.__name__ == "weight_grad":
                 alive.append(not watched[0].expired())
             return op(*args, **(kwargs or {}))

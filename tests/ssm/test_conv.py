@@ -25,7 +25,15 @@ def test_equals_a_padded_conv1d(device):
 
 @pytest.mark.parametrize(
     ("batch", "channels", "length", "width"),
-    [(1, 1, 1, 1), (3, 7, 2, 4), (2, 132, 129, 4), (1, 531, 300, 3), (5, 1028, 27, 2), (2, 18, 131, 1)],
+    [
+        (1, 1, 1, 1),
+        (3, 7, 2, 4),
+        (2, 132, 129, 4),
+        (1, 531, 300, 3),
+        (5, 1028, 27, 2),
+        (2, 18, 131, 1),
+        (2, 132, 140, 7),
+    ],
 )
 def test_shapes(device, dtype, batch, channels, length, width):
     check(conv_case(device, dtype, batch, channels, length, width))
@@ -52,7 +60,8 @@ def test_packed_sequences(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("length", "width", "slots"), [(1, 4, 3), (1, 4, 4), (3, 2, 9), (4, 3, 2), (5, 4, 3), (140, 4, 6)]
+    ("length", "width", "slots"),
+    [(1, 4, 3), (1, 4, 4), (3, 2, 9), (4, 3, 2), (5, 4, 3), (140, 4, 6), (1, 7, 7), (9, 8, 7)],
 )
 def test_state(device, dtype, length, width, slots):
     check(conv_case(device, dtype, 3, 530, length, width, slots=slots))
@@ -60,7 +69,7 @@ def test_state(device, dtype, length, width, slots):
 
 def random_case(device, dtype, seed):
     pick = random.Random(seed)
-    batch, length, width = pick.randint(1, 3), pick.choice([1, 2, 5, 9, 40, 135]), pick.randint(1, 4)
+    batch, length, width = pick.randint(1, 3), pick.choice([1, 2, 5, 9, 40, 135]), pick.randint(1, 8)
     count = pick.randint(0, 6)
     bounds = [[0, *sorted(pick.choices(range(length + 1), k=count)), length] for _ in range(batch)]
     for edges in bounds[1:]:
@@ -83,9 +92,9 @@ def test_reference_on_random_problems(device, fallbacks):
 
 
 def test_wider_filters_run_in_plain_pytorch(device, fallbacks):
-    case = conv_case(device, torch.bfloat16, 1, width=7, slots=6, bounds=[[0, 4, 147, 150]])
+    case = conv_case(device, torch.bfloat16, 1, width=9, slots=8, bounds=[[0, 4, 147, 150]])
     assert_matches(case, case.results())
-    assert fallbacks == ["causal_conv1d: the kernels take a width of at most 4"]
+    assert fallbacks == ["causal_conv1d: the kernels take a width of at most 8"]
 
 
 def test_decoding_gives_the_bits_of_one_call(device, dtype):
@@ -149,12 +158,14 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(device, width):
     assert results["grad x"][0].isnan().nonzero().tolist() == [[3, token] for token in reached]
 
 
-@pytest.mark.parametrize("width", [4, 5], ids=["native", "reference"])
+@pytest.mark.parametrize("width", [4, 5, 9], ids=["few taps", "more taps", "reference"])
 @pytest.mark.parametrize(("begin", "end"), [(0, 10), (10, 12), (12, 25), (25, 30)])
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
 def test_a_nan_or_an_infinity_stays_in_its_sequence(device, fallbacks, width, begin, end, fault):
     """The state goes with the first sequence and comes from the third. The last five positions are unused."""
-    case = conv_case(device, torch.float32, 1, length=30, width=width, slots=4, bounds=[[0, 10, 12, 25]])
+    case = conv_case(
+        device, torch.float32, 1, length=30, width=width, slots=max(4, width - 1), bounds=[[0, 10, 12, 25]]
+    )
     clean = case.results()
     case.inputs["x"][..., begin:end] = case.cotangents["y"][..., begin:end] = fault
     if begin == 0:
@@ -162,7 +173,7 @@ def test_a_nan_or_an_infinity_stays_in_its_sequence(device, fallbacks, width, be
     if end == 25:
         case.cotangents["updated"].fill_(fault)
     results = case.results()
-    assert bool(fallbacks) == (width > 4)
+    assert bool(fallbacks) == (width > 8)
     if begin < 25:
         for name in ("y", "grad x"):
             assert not results[name][..., begin:end].isfinite().any(), name

@@ -45,6 +45,7 @@ const T* line_of(const Factor& factor, int64_t line) {
 // Memory is read fastest as a few sequential streams that lie far apart. So the lines of a factor are cut into this
 // many equal shares, which are read side by side.
 constexpr int kStreams = 4;
+constexpr int64_t kBytesInFlight = 2048;  // of each, to cover the latency of memory
 
 enum CacheLevel { kL2 = 2, kL1 = 3 };  // as __builtin_prefetch numbers them
 
@@ -90,11 +91,17 @@ Tile& thread_tile(int which) { return workspace().tiles[which]; }
 void multiply(const Product& product, Tile& tile) { HK_SIMD_CALL(multiply_packed(product, tile)); }
 
 void multiply_few(const Product& product, Tile& tile) {
-  if (product.dtype == Dtype::kFloat32) {
+  if (product.right.packed.weights) {
+    product.right.depth_major ? multiply(product, tile) : HK_SIMD_CALL(multiply_codes(product, tile));
+  } else if (product.dtype == Dtype::kFloat32) {
     HK_SIMD_CALL(multiply_streamed<float>(product, tile));
   } else {
     HK_SIMD_CALL(multiply_streamed<BFloat16>(product, tile));
   }
+}
+
+void unpack_rows(const PackedLines& lines, int count, Dtype dtype, void* out) {
+  HK_SIMD_CALL(decode_rows(lines, count, dtype, out));
 }
 
 }  // namespace hk::cpu

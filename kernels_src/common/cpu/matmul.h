@@ -4,8 +4,18 @@
 #include <cstdint>
 
 #include "common/context.h"
+#include "common/formats.h"
 
 namespace hk::cpu {
+
+// The part of one packed matrix that starts at a row, and at a column that is a multiple of kChunk.
+struct PackedLines {
+  const PackedWeights* weights = nullptr;
+  int64_t matrix = 0;
+  int row = 0, col = 0;
+
+  PackedLines from(int rows, int cols) const { return {weights, matrix, row + rows, col + cols}; }
+};
 
 // A factor: one vector of `depth` values for each row, or each column, of the product. It is stored as lines of
 // adjacent elements.
@@ -14,6 +24,7 @@ struct Factor {
   int64_t stride;                  // elements from one line to the next
   bool depth_major = false;        // a line holds one value of every vector, instead of one whole vector
   const int32_t* index = nullptr;  // if given, line i starts at data + index[i] * stride
+  PackedLines packed = {};         // a right factor may have these as its lines, instead of data
 };
 
 struct Tile {
@@ -41,5 +52,8 @@ void multiply(const Product& product, Tile& tile);
 // order. `left` must not be depth-major, and `right` must have no index.
 constexpr int kFewRows = 4;
 void multiply_few(const Product& product, Tile& tile);
+
+// The values of `count` whole rows, one after another. Each is computed in fp32, and rounded once.
+void unpack_rows(const PackedLines& lines, int count, Dtype dtype, void* out);
 
 }  // namespace hk::cpu

@@ -41,9 +41,15 @@ struct Packer {
     const Range across = kDepthMajor ? depth : vectors, along = kDepthMajor ? vectors : depth;
     for (int64_t line = 0; line < across.count; line += kLines) {
       const T* lines[kLines];
-      for (int i = 0; i < kLines; ++i) {
-        lines[i] = line + i < across.count ? line_of<T>(factor, across.first + line + i) + along.first
-                                           : reinterpret_cast<const T*>(kZeroLine);
+      const int count = std::min<int64_t>(kLines, across.count - line);
+      std::fill(lines + count, lines + kLines, reinterpret_cast<const T*>(kZeroLine));
+      alignas(kCacheLine) T decoded[kLines][kDepthMajor ? kMaxPieceCols : kMaxWords * kPerWord];
+      if (kRight && factor.packed.weights) {
+        decode(factor.packed.from(across.first + line, along.first), count, along.count, decoded[0],
+               std::size(decoded[0]));
+        for (int i = 0; i < count; ++i) lines[i] = decoded[i];
+      } else {
+        for (int i = 0; i < count; ++i) lines[i] = line_of<T>(factor, across.first + line + i) + along.first;
       }
       T ends[kLines][kRun];
       for (int64_t at = 0; at < along.count; at += kRun) {

@@ -3,9 +3,13 @@
 // The right factor is taken in pieces that fit the cache. Each is packed once and used for all rows, while the next
 // one is prefetched.
 
+#include "common/cpu/float16.h"
+#include "common/cpu/formats_simd.h"
 #include "common/cpu/matmul_pack.h"
 #include "common/cpu/matmul_stream.h"
 #include "common/cpu/matmul_units.h"
+// This one needs the units' instructions.
+#include "common/cpu/matmul_stream_codes.h"
 
 struct Piece {
   Range cols, depth;
@@ -34,6 +38,11 @@ Prefetcher prefetcher_for(const Factor& factor, const Piece& piece, int64_t step
   if (factor.index || piece.depth.count == 0) return {};
   const Range across = factor.depth_major ? piece.depth : piece.cols;
   const Range along = factor.depth_major ? piece.cols : piece.depth;
+  if (const auto& [weights, matrix, row, col] = factor.packed; weights) {
+    const int bits = code_bits(weights->format);
+    return Prefetcher(weights->row_codes(matrix, row + across.first) + (col + along.first) * bits / 8, across.count,
+                      along.count * bits / 8, weights->row_bytes(), steps);
+  }
   return Prefetcher(line_of<T>(factor, across.first) + along.first, across.count, along.count * sizeof(T),
                     factor.stride * sizeof(T), steps);
 }
@@ -49,7 +58,12 @@ void multiply_pieces(const Product& product, Tile& tile) {
     Prefetcher prefetcher = prefetcher_for<T>(product.right, next, steps);
 
     if (piece.cols.first == 0) pack<T, Unit::kPerWord, false>(product.left, {0, product.rows}, piece.depth, space.left);
-    pack<T, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
+    if (product.right.packed.weights) {
+      using Decoded = std::conditional_t<Unit::kPerWord == 2, BFloat16, float>;
+      pack<Decoded, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
+    } else {
+      pack<T, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
+    }
     for (int64_t col = 0; col < piece.cols.count; col += kPanelCols) {
       const PanelProduct panel{space.left, space.right + col * round_up(words, kLanes),
                                tile.rows[0] + piece.cols.first + col, words, piece.depth.first > 0};
@@ -68,4 +82,9 @@ inline void multiply_packed(const Product& product, Tile& tile) {
   }
 #endif
   multiply_pieces<VectorUnit<Fma>, BFloat16>(product, tile);
+}
+
+inline void decode_rows(const PackedLines& lines, int count, Dtype dtype, void* out) {
+  const int cols = lines.weights->cols;
+  with_type(dtype, [&]<class T>(T) HK_LAMBDA { decode(lines, count, cols, static_cast<T*>(out), cols); });
 }

@@ -1,9 +1,8 @@
 // Part of matmul_simd.h: products with so few rows that packing would cost more than it saves.
 
-// How far ahead each stream prefetches, to cover the latency of memory. Gaps between the lines are left out.
+// How far ahead each stream prefetches. Gaps between the lines are left out.
 template <class T>
 int64_t bytes_ahead(const Factor& factor, int64_t line_length) {
-  constexpr int64_t kBytesInFlight = 2048;
   if (factor.stride == line_length) return kBytesInFlight;
   return ceil_div(kBytesInFlight, line_length * sizeof(T)) * factor.stride * sizeof(T);
 }

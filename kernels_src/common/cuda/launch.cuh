@@ -39,6 +39,16 @@ struct Grid {
   int teams = 1;  // of `threads` each, told apart by threadIdx.y
 };
 
+// What a kernel may use. That depends on the arch that its code was compiled for, and not on the GPU's alone:
+//
+//   code                        dependent launch, clusters    wgmma with TMA
+//   sm_80 to sm_89, or its PTX  no                            no
+//   sm_90a                      yes                           yes
+//   sm_100 and later            yes                           no
+struct Features {
+  bool dependent_launch, clusters;
+};
+
 class Launcher {
  public:
   explicit Launcher(Context& context) : context(context), stream(static_cast<cudaStream_t>(context.stream)) {
@@ -46,9 +56,25 @@ class Launcher {
     check_cuda(cudaSetDevice(context.device), "selecting the device");
     multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
 #ifdef HK_TIER_SM90A
-    sm90a = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+    wgmma = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 #endif
   }
+
+  template <class... Parameters>
+  Features features_of(void (*kernel)(Parameters...)) const {
+    return features_of(reinterpret_cast<const void*>(kernel));
+  }
+
+  Features features_of(const void* kernel) const {
+    return ask_once(std::pair(kernel, context.device), [&] {
+      cudaFuncAttributes attributes;
+      check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+      const bool is_recent = attributes.ptxVersion >= 90;
+      return Features{is_recent, is_recent && attribute(cudaDevAttrClusterLaunch)};
+    });
+  }
+
+  int most_shared_bytes() const { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
   // Lets the kernel have this much dynamic shared memory. Its limit only rises, since other threads may rely on it.
   void reserve_shared_memory(const void* kernel, int bytes) const {
@@ -74,7 +100,7 @@ class Launcher {
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
-    const unsigned attribute_count = !sm90a ? 0 : grid.cluster == 1 ? 1 : 2;
+    const unsigned attribute_count = !features_of(kernel).dependent_launch ? 0 : grid.cluster == 1 ? 1 : 2;
     const dim3 block(grid.threads, grid.teams);
     const cudaLaunchConfig_t config{dim3(grid.blocks), block,          size_t(grid.shared_bytes), stream,
                                     attributes,        attribute_count};
@@ -96,7 +122,7 @@ class Launcher {
   Context& context;
   cudaStream_t stream;
   int multiprocessors;
-  bool sm90a = false;  // whether the device runs this build's sm_90a code
+  bool wgmma = false;  // whether the device runs this build's sm_90a tier, whose GEMMs use wgmma and TMA
 
  private:
   static constexpr int kDefaultSharedBytes = 47 * 1024;  // leaves room for a kernel's static arrays
@@ -123,8 +149,8 @@ void with_type(Dtype dtype, Function function) {
   dtype == Dtype::kFloat32 ? function(float{}) : with_half_type(dtype, function);
 }
 
-// On Hopper a kernel is launched while its predecessor still runs (programmatic dependent launch), which hides the
-// launch latency. This waits for the predecessor's results, and lets the successor be launched in turn.
+// From Hopper on, a kernel is launched while its predecessor still runs (programmatic dependent launch), which hides
+// the launch latency. This waits for the predecessor's results, and lets the successor be launched in turn.
 __device__ __forceinline__ void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");

@@ -22,6 +22,20 @@ __device__ __forceinline__ void store_vector(void* address, const uint4& vector)
   *static_cast<uint4*>(address) = vector;
 }
 
+__device__ __forceinline__ uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, const uint4& v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 // base + row * row_bytes in one instruction. Left to itself, the compiler hoists the product out of loops, which
 // costs two registers a row.
 __device__ __forceinline__ const char* row_address(const char* base, uint32_t row, uint32_t row_bytes) {

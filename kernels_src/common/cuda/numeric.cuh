@@ -21,7 +21,9 @@ __device__ __forceinline__ void repeat(Function function) {
   for (int i = 0; i < kCount; ++i) function(i);
 }
 
+// Code that asks this takes the other answer for fp16, so no third type compiles.
 template <class T>
+  requires std::is_same_v<T, nv_bfloat16> || std::is_same_v<T, half>
 constexpr bool kIsBFloat16 = std::is_same_v<T, nv_bfloat16>;
 
 template <class T>

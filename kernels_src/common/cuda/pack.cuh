@@ -40,8 +40,9 @@ struct Vector {
   static __device__ __forceinline__ Vector reused(const T* from) { return {load_reused(from)}; }
 
   static __device__ __forceinline__ Vector ones() {
-    constexpr uint32_t kWord = kSize == 4 ? 0x3f800000 : Packed<T>::kOnes;
-    return {{kWord, kWord, kWord, kWord}};
+    uint32_t word = 0x3f800000;
+    if constexpr (kSize > 4) word = Packed<T>::kOnes;
+    return {{word, word, word, word}};
   }
 
   // Rounds value(i) for each i in [0, kSize).

@@ -146,22 +146,6 @@ __device__ __forceinline__ auto& flat(Sums<kCols>& sums) {
   return reinterpret_cast<float (&)[kCols / 2]>(sums.values);
 }
 
-// clang-format off
-#define HK_WGMMA_FROM_REGISTERS(N, TYPE, OPERANDS)                                                       \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" HK_TEXT_##N "}, " OPERANDS ";" \
-               : HK_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kMajor)))
-#define HK_WGMMA_FROM_REGISTERS_CASE(N, OPERANDS)                                                \
-  if constexpr (2 * kCount == N && kIsBFloat16<T>) HK_WGMMA_FROM_REGISTERS(N, "bf16", OPERANDS); \
-  if constexpr (2 * kCount == N && !kIsBFloat16<T>) HK_WGMMA_FROM_REGISTERS(N, "f16", OPERANDS);
-
-template <class T, Major kMajor, int kCount>
-__device__ __forceinline__ void start_slice(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kCount == 32 || kCount == 64);
-  HK_WGMMA_FROM_REGISTERS_CASE(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37")
-  HK_WGMMA_FROM_REGISTERS_CASE(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69")
-}
-// clang-format on
-
 // sums += a @ b.T, or with Major::kWidth, a @ b. Leave the sums and `b` alone until finish() has returned.
 template <Major kMajor, class T, int kCols, int kDepth>
 __device__ __forceinline__ void start(Sums<kCols>& sums, const Operand<T, kDepth>& a,
@@ -171,7 +155,8 @@ __device__ __forceinline__ void start(Sums<kCols>& sums, const Operand<T, kDepth
   sm90::begin_products();
 #pragma unroll
   for (int slice = 0; slice < kDepth / kSliceDepth; ++slice) {
-    start_slice<T, kMajor>(flat(sums), a.slices[slice], describe_slice<kMajor>(b.address(), slice));
+    sm90::start_product<T, kCols, kMajor>(flat(sums), a.slices[slice], describe_slice<kMajor>(b.address(), slice),
+                                          true);
   }
   sm90::commit_products();
 #else

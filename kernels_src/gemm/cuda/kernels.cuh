@@ -118,7 +118,7 @@ bool in_one_pass(const Launcher& launch, const GradProducts& products);
 }  // namespace sm90
 
 inline bool suits_sm90(const Launcher& launch, const Factor& a, const Factor& b) {
-  return launch.sm90a && a.aligned() && b.aligned();
+  return launch.wgmma && a.aligned() && b.aligned();
 }
 
 }  // namespace hk::gemm

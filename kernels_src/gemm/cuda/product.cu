@@ -32,7 +32,7 @@ void add_splits(const Launcher& launch, const float* parts, int splits, Dtype dt
 bool in_one_pass([[maybe_unused]] Context& context, [[maybe_unused]] const GradProducts& products) {
 #ifdef HK_TIER_SM90A
   const Launcher launch(context);
-  if (launch.sm90a) return sm90::in_one_pass(launch, products);
+  if (launch.wgmma) return sm90::in_one_pass(launch, products);
 #endif
   return false;
 }

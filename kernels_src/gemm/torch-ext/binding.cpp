@@ -4,6 +4,7 @@
 #include "few_rows_ops.h"
 #include "head_ops.h"
 #include "operands.h"
+#include "packed_ops.h"
 
 namespace hk::gemm::ops {
 namespace {
@@ -99,6 +100,8 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
   library.def(
       "linears(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, Tensor? bias2)"
       " -> (Tensor, Tensor?, Tensor?)");
+  library.def("packed_linear(Tensor x, Tensor codes, " HK_PACKING("") ", Tensor? bias) -> Tensor");
+  library.def("unpack(Tensor codes, " HK_PACKING("") ", int dtype) -> Tensor");
   library.def("bce_forward(Tensor x, Tensor weight, Tensor positives, Tensor? bias, " LABELS ") -> Tensor");
   library.def("bce_backward(Tensor x, Tensor weight, Tensor positives, Tensor? bias, " LABELS
               ", Tensor factor, Tensor? row_scale, bool want_x, bool want_weight, bool want_bias)"
@@ -113,6 +116,8 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("product", TORCH_BOX(&ops::product));
   library.impl("product_into", TORCH_BOX(&ops::product_into));
   library.impl("linears", TORCH_BOX(&ops::linears));
+  library.impl("packed_linear", TORCH_BOX(&ops::packed_linear));
+  library.impl("unpack", TORCH_BOX(&ops::unpack));
   library.impl("bce_forward", TORCH_BOX(&ops::bce_forward));
   library.impl("bce_backward", TORCH_BOX(&ops::bce_backward));
   library.impl("bce_step", TORCH_BOX(&ops::bce_step));

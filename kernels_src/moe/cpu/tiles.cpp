@@ -5,6 +5,19 @@
 #include "common/check.h"
 
 namespace hk::moe {
+namespace {
+
+// An expert's layer, from one of its outputs on.
+Factor factor_of(const Weights& weights, Dtype dtype, int64_t expert, int first) {
+  const bool transposed = weights.transposed();
+  if (weights.packed) {
+    return {nullptr, 0, transposed, nullptr, {&weights.packed, expert, transposed ? 0 : first, transposed ? first : 0}};
+  }
+  return {cpu::element(weights.data, dtype, expert * weights.expert_stride + first * weights.out_stride),
+          transposed ? weights.in_stride : weights.out_stride, transposed};
+}
+
+}  // namespace
 
 float score_of(const Scores& scores, int64_t slot) {
   float score = 1;
@@ -27,9 +40,7 @@ void project(const Matrix& input, const int32_t* index, const Weights& weights, 
   const Dtype dtype = input.dtype;
   const Factor left = index ? Factor{input.data, input.cols, false, index + block.rows.first}
                             : Factor{at(input, block.rows.first, 0), input.cols};
-  const Factor right{
-      cpu::element(weights.data, dtype, block.expert * weights.expert_stride + cols.first * weights.out_stride),
-      weights.transposed() ? weights.in_stride : weights.out_stride, weights.transposed()};
+  const Factor right = factor_of(weights, dtype, block.expert, cols.first);
   const cpu::Product product{left, right, block.rows.count, cols.count, weights.in, dtype};
   // The expert's count decides, not the block's, so that the bits don't depend on how threads share the rows.
   if (rows_of(routing, block.expert).count <= cpu::kFewRows) {
@@ -62,8 +73,9 @@ Tiling::Tiling(const Routing& routing, const Weights& weights, int64_t width, in
   std::sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.rows.count > b.rows.count; });
 
   // Each tile packs its rows anew, so tiles are only as narrow as balance requires. Streamed rows aren't packed.
+  // But a stream takes microseconds to reach its speed, and quantised weights make short ones.
   const int64_t tallest = blocks_.empty() ? 0 : blocks_[0].rows.count;
-  const int64_t tasks = kTasksPerThread * threads_ * (tallest <= cpu::kFewRows ? 2 : 1);
+  const int64_t tasks = kTasksPerThread * threads_ * (tallest <= cpu::kFewRows && !weights.packed ? 2 : 1);
   const int64_t parts = parts_for_balance(routing, tallest, tasks);
   cols_ = even_size(width, std::min(max_cols, ceil_div(width, parts)), col_step);
 }

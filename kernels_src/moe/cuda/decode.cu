@@ -37,14 +37,6 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
   low[blockIdx.x] = term.scale * sum;
 }
 
-// Adds one rank's share to the sums of some rows, which row(r) names.
-template <int kRows, class Row>
-__device__ __forceinline__ void expand(float (&sums)[kRows], const Array& b, int expert, int rank, float low, Row row) {
-  float values[kRows];
-  repeat<kRows>([&](int r) { values[r] = factor_at(b, expert, rank, row(r)); });
-  repeat<kRows>([&](int r) { sums[r] = fmaf(values[r], low, sums[r]); });
-}
-
 // One warp makes one value of act[slot], from kRows = 2 weight rows if there is a gate, else from one.
 template <class T, int kRows, int kBatch>
 __global__ void __launch_bounds__(kUpWarps* kWarpSize)
@@ -130,21 +122,9 @@ __global__ void __launch_bounds__(kDownWarps* kWarpSize)
   }
 
   if (low) follow_previous_kernel();
-  // The bias counts as one more rank. In the loop above, its registers would halve the blocks that an SM holds.
-  const int ranks = weights.low_rank.b.sizes[1], terms = ranks + (weights.bias != nullptr);
-#pragma unroll 1
-  for (int i = threadIdx.x; i < int(choices.top_k) * terms; i += kDownWarps * kWarpSize) {
-    const int slot = first_slot + i % int(choices.top_k), rank = i / int(choices.top_k);
-    const int expert = expert_of(choices.ids[slot], weights.experts);
-    if (expert < 0) continue;
-    const float score = score_of<T>(scores, slot);
-    if (rank < ranks) {
-      const auto row = [&](int r) { return first_row + r; };
-      expand(sums, weights.low_rank.b, expert, rank, score * low[slot * ranks + rank], row);
-    } else {
-      repeat<kDownRows>([&](int r) { sums[r] = fmaf(score, bias_of<T>(weights, expert, first_row + r), sums[r]); });
-    }
-  }
+  // In the loop above, the bias's registers would halve the blocks that an SM holds.
+  add_down_terms<T>(sums, weights, choices, scores, low, token, threadIdx.x, kDownWarps * kWarpSize,
+                    [&](int r) { return first_row + r; });
 
   __shared__ float partial[kDownWarps][kDownRows];
 #pragma unroll
@@ -176,13 +156,16 @@ void decode(const Launcher& launch, const Matrix& hidden, const Weights& up, con
     };
     const T* input = static_cast<const T*>(hidden.data);
     const float* low = shrunk(input, choices.top_k, up.low_rank);
-    if (up.transposed()) {
+    if (up.packed) {
+      decode_up_packed(launch, hidden, up, choices, gate, low, rows);
+    } else if (up.transposed()) {
       decode_up_transposed(launch, hidden, up, choices, gate, low, rows);
     } else {
       launch(gate.gating == Gating::kNone ? decode_up<T, 1, 8> : decode_up<T, 2, 4>,
              {slots * down.in / kUpWarps, kUpWarps * kWarpSize}, input, up, choices, gate, low, act);
     }
     low = shrunk(act, 1, down.low_rank);
+    if (down.packed) return decode_down_packed(launch, rows, down, choices, scores, low, out);
     if (down.transposed()) return decode_down_transposed(launch, rows, down, choices, scores, low, out);
     launch(decode_down<T>, {choices.tokens * down.out / kDownRows, kDownWarps * kWarpSize}, act, down, choices, scores,
            low, static_cast<T*>(out.data));

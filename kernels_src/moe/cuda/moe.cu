@@ -10,7 +10,7 @@ namespace {
 
 void project(const Launcher& launch, const Projection& projection, const Routing& routing) {
 #ifdef HK_TIER_SM90A
-  if (launch.sm90a) {
+  if (launch.wgmma) {
     return with_half_type(projection.input.dtype,
                           [&](auto type) { sm90::project<decltype(type)>(launch, projection, routing); });
   }
@@ -29,9 +29,10 @@ void project_and_combine(const Launcher& launch, const Matrix& act, const Weight
   combine(launch, rows, routing, scores, out);
 }
 
-// Decode reads an expert once for each slot that chose it, so it wins while few slots share an expert.
-bool suits_decode(const Choices& choices, int64_t experts) {
-  return choices.tokens == 1 || 2 * choices.tokens * choices.top_k <= experts;
+// Decode reads an expert once for each slot that chose it, so it wins while few slots share an expert. Packed weights
+// shorten it more than they do the GEMMs.
+bool suits_decode(const Choices& choices, const Weights& up, const Weights& down) {
+  return choices.tokens == 1 || 2 * choices.tokens * choices.top_k <= (up.packed && down.packed ? 3 : 1) * up.experts;
 }
 
 }  // namespace
@@ -55,7 +56,7 @@ void down(Context& context, const Matrix& act, const Weights& weights, const Rou
 
 void experts(Context& context, const Matrix& hidden, const Weights& up_weights, const Weights& down_weights,
              const Choices& choices, const Scores& scores, const Gate& gate, const Matrix& out) {
-  if (suits_decode(choices, up_weights.experts)) {
+  if (suits_decode(choices, up_weights, down_weights)) {
     return decode(Launcher(context), hidden, up_weights, down_weights, choices, scores, gate, out);
   }
   Routing routing{nullptr, nullptr, nullptr, choices.tokens, choices.top_k, up_weights.experts};
@@ -82,7 +83,7 @@ void down_backward(Context& context, const Matrix& grad_out, const Weights& weig
   const Launcher launch(context);
   const GateBackward operands{pre, scores, gate, grad_pre, scaled_act, grad_scores};
 #ifdef HK_TIER_SM90A
-  if (launch.sm90a && gate.activation == Activation::kSilu && gate.gating == Gating::kHalves) {
+  if (launch.wgmma && gate.activation == Activation::kSilu && gate.gating == Gating::kHalves) {
     return sm90::swiglu_backward(launch, grad_out, weights, operands, routing);
   }
 #endif
@@ -96,7 +97,7 @@ void weight_grad(Context& context, const Matrix& by_row, const Matrix& by_token,
   const Launcher launch(context);
   const WeightGrad operands{by_row, by_token, token_side_first, out};
 #ifdef HK_TIER_SM90A
-  if (launch.sm90a) return sm90::weight_grad(launch, operands, routing);
+  if (launch.wgmma) return sm90::weight_grad(launch, operands, routing);
 #endif
 #ifdef HK_TIER_SM80
   sm80::weight_grad(launch, operands, routing);

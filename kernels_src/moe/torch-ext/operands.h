@@ -25,8 +25,20 @@ inline Matrix output_matrix(const Tensor& tensor) {
   return {tensor.numel() ? tensor.data_ptr() : nullptr, tensor.size(0), tensor.size(1), dtype_of(tensor, "the result")};
 }
 
-inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& bias, const char* name, Shape shape,
-                          ScalarType dtype) {
+inline Weights packed_weights(Call& call, const Tensor& codes, const Packing& packing, const char* name, Shape shape) {
+  const PackedWeights packed = packed_of(call, codes, packing, true);
+  const int64_t rows = packed.rows, cols = packed.cols;
+  Weights weights{nullptr, codes.size(0), rows, cols, rows * cols, cols, 1, nullptr, {}, packed};
+  if (packing.is_transposed()) std::swap(weights.out, weights.in), std::swap(weights.out_stride, weights.in_stride);
+  const int64_t sizes[] = {weights.experts, weights.out, weights.in};
+  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
+  HK_CHECK(std::equal(shape.begin(), shape.end(), sizes, fits),  //
+           "expected ", name, " of shape ", shape_text(shape), ", got ", shape_text(sizes));
+  HK_CHECK(!kOnCuda || rows % 8 == 0, "expected the widths of ", name, " to be multiples of 8, got ", rows);
+  return weights;
+}
+
+inline Weights plain_weights(Call& call, const Tensor& weight, const char* name, Shape shape, ScalarType dtype) {
   call.check(weight, name, shape, dtype);
   const auto sizes = weight.sizes(), strides = weight.strides();
   HK_CHECK(sizes[0] > 0, "expected at least one expert in ", name);
@@ -43,8 +55,15 @@ inline Weights weights_of(Call& call, const Tensor& weight, const MaybeTensor& b
     weights = {
         call.keep(call.dense_copy(weight)), sizes[0], sizes[1], sizes[2], sizes[1] * sizes[2], sizes[2], 1, nullptr};
   }
+  return weights;
+}
+
+inline Weights weights_of(Call& call, const Tensor& weight, const Packing& packing, const MaybeTensor& bias,
+                          const char* name, Shape shape, ScalarType dtype) {
+  Weights weights =
+      packing ? packed_weights(call, weight, packing, name, shape) : plain_weights(call, weight, name, shape, dtype);
   if (bias) {
-    call.check(*bias, "the bias", {sizes[0], sizes[1]}, dtype);
+    call.check(*bias, "the bias", {weights.experts, weights.out}, dtype);
     weights.bias = call.aligned(*bias);
   }
   return weights;

@@ -17,15 +17,21 @@ struct Layer {
 Layer layer_of(Call& call, const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj,
                const Tensor& top_k_index, const Tensor& scores, const MaybeTensor& up_bias,
                const MaybeTensor& down_bias, const MaybeTensor& up_a, const MaybeTensor& up_b,
-               const MaybeTensor& down_a, const MaybeTensor& down_b, double up_scale, double down_scale,
+               const MaybeTensor& down_a, const MaybeTensor& down_b, const MaybeTensor& up_scales,
+               const MaybeTensor& up_global_scale, const MaybeTensor& down_scales, const MaybeTensor& down_global_scale,
+               const MaybeNumbers& up_packing, const MaybeNumbers& down_packing, double up_scale, double down_scale,
                int64_t activation, int64_t gating, double alpha, double limit, double up_offset) {
   const ScalarType dtype = hidden.scalar_type();
   const Matrix input = input_matrix(call, hidden, "hidden", {kAny, kAny}, dtype);
-  const Weights up = adapted(call, weights_of(call, up_proj, up_bias, "up_proj", {kAny, kAny, input.cols}, dtype), up_a,
-                             up_b, up_scale);
+  const Weights up = adapted(call,
+                             weights_of(call, up_proj, {up_scales, up_global_scale, up_packing}, up_bias, "up_proj",
+                                        {kAny, kAny, input.cols}, dtype),
+                             up_a, up_b, up_scale);
   const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, up.out);
-  const Weights down =
-      weights_of(call, down_proj, down_bias, "down_proj", {up.experts, input.cols, gate.width(up.out)}, dtype);
+  const Weights down = weights_of(call, down_proj, {down_scales, down_global_scale, down_packing}, down_bias,
+                                  "down_proj", {up.experts, input.cols, gate.width(up.out)}, dtype);
+  HK_CHECK(!(up.packed && up.transposed()) && !(down.packed && down.transposed()),
+           "expected a layer's packed weights with their inputs along a row, got a transposed one");
   const Choices choices = choices_of(call, top_k_index, input.rows, up.experts);
   return {input,
           up,
@@ -51,31 +57,37 @@ std::tuple<Tensor, Tensor, Tensor> route(const Tensor& top_k_index, int64_t expe
   return {offsets, row_slot, slot_row};
 }
 
-std::tuple<Tensor, MaybeTensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& bias,
-                                   const MaybeTensor& a, const MaybeTensor& b, double scale, const Tensor& offsets,
-                                   const Tensor& row_slot, const Tensor& slot_row) {
+std::tuple<Tensor, MaybeTensor> up(const Tensor& hidden, const Tensor& weight, const MaybeTensor& scales,
+                                   const MaybeTensor& global_scale, const MaybeNumbers& packing,
+                                   const MaybeTensor& bias, const MaybeTensor& a, const MaybeTensor& b, double scale,
+                                   const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row) {
   Call call(hidden);
   const ScalarType dtype = hidden.scalar_type();
   const Routing routing = routing_of(call, offsets, row_slot, slot_row);
   const Matrix input = input_matrix(call, hidden, "hidden", {routing.tokens, kAny}, dtype);
-  Weights weights =
-      adapted(call, weights_of(call, weight, bias, "weight", {routing.experts, kAny, input.cols}, dtype), a, b, scale);
+  Weights weights = adapted(call,
+                            weights_of(call, weight, {scales, global_scale, packing}, bias, "weight",
+                                       {routing.experts, kAny, input.cols}, dtype),
+                            a, b, scale);
   const MaybeTensor low = keep_low_rows(call, weights, routing, dtype);
   Tensor out = call.empty({routing.rows(), weights.out}, dtype);
   moe::up(call, input, weights, routing, Gate{}, output_matrix(out), Matrix{});
   return {out, low};
 }
 
-std::tuple<Tensor, MaybeTensor> down(const Tensor& act, const Tensor& weight, const MaybeTensor& bias,
-                                     const MaybeTensor& a, const MaybeTensor& b, double scale,
+std::tuple<Tensor, MaybeTensor> down(const Tensor& act, const Tensor& weight, const MaybeTensor& scales,
+                                     const MaybeTensor& global_scale, const MaybeNumbers& packing,
+                                     const MaybeTensor& bias, const MaybeTensor& a, const MaybeTensor& b, double scale,
                                      const MaybeTensor& scores, const Tensor& offsets, const Tensor& row_slot,
                                      const Tensor& slot_row) {
   Call call(act);
   const ScalarType dtype = act.scalar_type();
   const Routing routing = routing_of(call, offsets, row_slot, slot_row);
   const Matrix input = input_matrix(call, act, "act", {routing.rows(), kAny}, dtype);
-  Weights weights =
-      adapted(call, weights_of(call, weight, bias, "weight", {routing.experts, kAny, input.cols}, dtype), a, b, scale);
+  Weights weights = adapted(call,
+                            weights_of(call, weight, {scales, global_scale, packing}, bias, "weight",
+                                       {routing.experts, kAny, input.cols}, dtype),
+                            a, b, scale);
   const MaybeTensor low = keep_low_rows(call, weights, routing, dtype);
   Tensor out = call.empty({routing.tokens, weights.out}, dtype);
   moe::down(call, input, weights, routing, scores_of(call, scores, {routing.tokens, routing.top_k}, dtype),
@@ -85,11 +97,15 @@ std::tuple<Tensor, MaybeTensor> down(const Tensor& act, const Tensor& weight, co
 
 Tensor experts(const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj, const Tensor& top_k_index,
                const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, const MaybeTensor& up_a,
-               const MaybeTensor& up_b, const MaybeTensor& down_a, const MaybeTensor& down_b, double up_scale,
-               double down_scale, int64_t activation, int64_t gating, double alpha, double limit, double up_offset) {
+               const MaybeTensor& up_b, const MaybeTensor& down_a, const MaybeTensor& down_b,
+               const MaybeTensor& up_scales, const MaybeTensor& up_global_scale, const MaybeTensor& down_scales,
+               const MaybeTensor& down_global_scale, const MaybeNumbers& up_packing, const MaybeNumbers& down_packing,
+               double up_scale, double down_scale, int64_t activation, int64_t gating, double alpha, double limit,
+               double up_offset) {
   Call call(hidden);
   const Layer layer = layer_of(call, hidden, up_proj, down_proj, top_k_index, scores, up_bias, down_bias, up_a, up_b,
-                               down_a, down_b, up_scale, down_scale, activation, gating, alpha, limit, up_offset);
+                               down_a, down_b, up_scales, up_global_scale, down_scales, down_global_scale, up_packing,
+                               down_packing, up_scale, down_scale, activation, gating, alpha, limit, up_offset);
   Tensor out = call.empty_like(hidden);
   moe::experts(call, layer.hidden, layer.up, layer.down, layer.choices, layer.scores, layer.gate, output_matrix(out));
   return out;
@@ -98,11 +114,14 @@ Tensor experts(const Tensor& hidden, const Tensor& up_proj, const Tensor& down_p
 std::tuple<Tensor, Tensor, MaybeTensor, MaybeTensor, Tensor, Tensor, Tensor> experts_with_pre(
     const Tensor& hidden, const Tensor& up_proj, const Tensor& down_proj, const Tensor& top_k_index,
     const Tensor& scores, const MaybeTensor& up_bias, const MaybeTensor& down_bias, const MaybeTensor& up_a,
-    const MaybeTensor& up_b, const MaybeTensor& down_a, const MaybeTensor& down_b, double up_scale, double down_scale,
+    const MaybeTensor& up_b, const MaybeTensor& down_a, const MaybeTensor& down_b, const MaybeTensor& up_scales,
+    const MaybeTensor& up_global_scale, const MaybeTensor& down_scales, const MaybeTensor& down_global_scale,
+    const MaybeNumbers& up_packing, const MaybeNumbers& down_packing, double up_scale, double down_scale,
     int64_t activation, int64_t gating, double alpha, double limit, double up_offset) {
   Call call(hidden);
   Layer layer = layer_of(call, hidden, up_proj, down_proj, top_k_index, scores, up_bias, down_bias, up_a, up_b, down_a,
-                         down_b, up_scale, down_scale, activation, gating, alpha, limit, up_offset);
+                         down_b, up_scales, up_global_scale, down_scales, down_global_scale, up_packing, down_packing,
+                         up_scale, down_scale, activation, gating, alpha, limit, up_offset);
   const auto [offsets, row_slot, slot_row] = empty_routing(call, layer.choices, layer.up.experts);
   const Routing routing = routing_of(call, offsets, row_slot, slot_row);
   const Tensor act = call.empty({routing.rows(), layer.down.in}, hidden.scalar_type());
@@ -116,17 +135,18 @@ std::tuple<Tensor, Tensor, MaybeTensor, MaybeTensor, Tensor, Tensor, Tensor> exp
 }
 
 std::tuple<Tensor, Tensor, Tensor, MaybeTensor> down_backward(
-    const Tensor& grad_out, const Tensor& weight, const MaybeTensor& a, const MaybeTensor& b, double scale,
-    const Tensor& pre, const Tensor& scores, const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row,
-    int64_t activation, int64_t gating, double alpha, double limit, double up_offset) {
+    const Tensor& grad_out, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& global_scale,
+    const MaybeNumbers& packing, const MaybeTensor& a, const MaybeTensor& b, double scale, const Tensor& pre,
+    const Tensor& scores, const Tensor& offsets, const Tensor& row_slot, const Tensor& slot_row, int64_t activation,
+    int64_t gating, double alpha, double limit, double up_offset) {
   Call call(grad_out);
   const ScalarType dtype = grad_out.scalar_type();
   const Routing routing = routing_of(call, offsets, row_slot, slot_row);
   const Matrix input = input_matrix(call, grad_out, "grad_out", {routing.tokens, kAny}, dtype);
   const Matrix saved = input_matrix(call, pre, "pre", {routing.rows(), kAny}, dtype);
   const Gate gate = gate_of(activation, gating, alpha, limit, up_offset, saved.cols);
-  const Weights base =
-      weights_of(call, weight, std::nullopt, "weight", {routing.experts, gate.width(saved.cols), input.cols}, dtype);
+  const Weights base = weights_of(call, weight, {scales, global_scale, packing}, std::nullopt, "weight",
+                                  {routing.experts, gate.width(saved.cols), input.cols}, dtype);
   Weights weights = adapted(call, base, a, b, scale);
   const MaybeTensor low = keep_low_rows(call, weights, routing, dtype);
   Tensor grad_pre = call.empty({saved.rows, saved.cols}, dtype);

@@ -176,8 +176,9 @@ void keep_best_pairs(const Launcher& launch, const Sizes& sizes, const uint32_t*
                      uint32_t* selection) {
   const int words = sizes.blocks() * sizes.words();
   const bool few = words <= 128;
+  const int most_team = launch.features_of(keep_best<1024>).clusters ? 8 : 1;
   int team = 1;
-  while (launch.sm90a && team < 8 && words >= 1024 * team && 2 * team * sizes.all_heads() <= launch.multiprocessors) {
+  while (team < most_team && words >= 1024 * team && 2 * team * sizes.all_heads() <= launch.multiprocessors) {
     team *= 2;
   }
   launch(few ? keep_best<256> : keep_best<1024>, {sizes.all_heads() * team, few ? 256 : 1024, 0, team},

@@ -158,7 +158,8 @@ int resident_clusters(const Launcher& launch, const Grid& grid) {
 // Nothing if this kernel can't take the rows.
 template <class T>
 std::optional<Plan> plan_for(const Launcher& launch, const Rows& rows) {
-  if (rows.width % Vector<T>::kSize || rows.width > kStripWidth * (launch.sm90a ? kMaxCluster : 1)) return {};
+  const int most_strips = launch.features_of(kernel<T>).clusters ? kMaxCluster : 1;
+  if (rows.width % Vector<T>::kSize || rows.width > kStripWidth * most_strips) return {};
   const int strips = std::bit_ceil(unsigned(ceil_div(rows.width, kStripWidth)));
   const int threads = team_size(ceil_div(rows.width / Vector<T>::kSize, strips), Ring<T>::kPacks);
   Plan plan{Teams(threads, strips > 1 ? 1 : kThreads / threads), strips, launch.multiprocessors};

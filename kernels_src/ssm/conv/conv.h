@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "boundaries.h"
 #include "common/arithmetic.h"
@@ -14,8 +15,9 @@
 
 namespace hk::ssm::conv {
 
-// A filter has this many taps, the last for the present token. A narrower one lacks the first of them.
-constexpr int kTaps = 4, kHistory = kTaps - 1;
+// The kernels are compiled for filters of these two numbers of taps, the last for the present token. A narrower one
+// lacks the first of them.
+constexpr int kFewTaps = 4, kMostTaps = 8;
 constexpr int64_t kMaxSize = 1 << 30;  // of each axis, so that an index along it fits an int
 
 struct Conv {
@@ -27,7 +29,8 @@ struct Conv {
   View bias;    // [channels], or absent
   Boundaries boundaries;
 
-  HK_HOST_DEVICE int first_tap() const { return kTaps - width; }
+  HK_HOST_DEVICE int taps() const { return width <= kFewTaps ? kFewTaps : kMostTaps; }
+  HK_HOST_DEVICE int first_tap() const { return taps() - width; }
 
   // Where a token starts in a result, which is dense and has the dtype of x.
   HK_HOST_DEVICE int64_t dense_index(int row, int token) const { return (int64_t{row} * length + token) * channels; }
@@ -41,6 +44,13 @@ struct Conv {
   }
 };
 
+// Calls function(taps) with their number as a constant.
+template <class Function>
+void with_taps(const Conv& conv, const Function& function) {
+  conv.taps() == kFewTaps ? function(std::integral_constant<int, kFewTaps>{})
+                          : function(std::integral_constant<int, kMostTaps>{});
+}
+
 // Each sequence starts from zeros.
 void forward(Context& context, const Conv& conv, void* y);
 
@@ -50,7 +60,7 @@ struct State {
   int slots;  // at least width - 1
 };
 
-// Writes y for the first kTaps tokens of each row's first sequence, which go on from the state. Then leaves the end of
+// Writes y for the first taps() tokens of each row's first sequence, which go on from the state. Then leaves the end of
 // the row's last sequence in the state.
 void resume(Context& context, const Conv& conv, const State& state, void* y);
 
@@ -63,10 +73,10 @@ struct ParameterParts {
 // grad_y is laid out as x may be.
 ParameterParts backward(Context& context, const Conv& conv, const View& grad_y, void* grad_x);
 
-// Where in a part the gradient of a tap is, with the bias as tap kTaps.
+// Where in a part the gradient of a tap is, with the bias as tap taps().
 HK_HOST_DEVICE int64_t part_index(const Conv& conv, int64_t part, int64_t channel, int tap) {
   const int64_t channels = conv.channels, start = part * channels * (conv.width + 1);
-  return start + (tap == kTaps ? channels * conv.width + channel : channel * conv.width + tap - conv.first_tap());
+  return start + (tap == conv.taps() ? channels * conv.width + channel : channel * conv.width + tap - conv.first_tap());
 }
 
 }  // namespace hk::ssm::conv

@@ -29,7 +29,7 @@ View tokens(Call& call, const Tensor& tensor, const char* name, const Conv& conv
 Conv operands(Call& call, HK_CONV_INPUTS) {
   const auto sizes = sizes_of(x, "x", 3);
   const int64_t width = sizes_of(weight, "weight", 2)[1];
-  HK_CHECK(width <= conv::kTaps, "expected a width of at most ", conv::kTaps, ", got ", width);
+  HK_CHECK(width <= conv::kMostTaps, "expected a width of at most ", conv::kMostTaps, ", got ", width);
   HK_CHECK(std::max({sizes[0], sizes[1], sizes[2]}) <= conv::kMaxSize,  //
            "expected at most 2^30 rows, tokens and channels, got ", shape_text(sizes), "; split the input");
   Conv conv{int(sizes[0]), int(sizes[1]), int(sizes[2]), int(width), silu};
@@ -63,7 +63,7 @@ Tensor update(HK_CONV_INPUTS, const Tensor& state) {
   HK_CHECK(slots >= conv.width - 1 && slots <= conv::kMaxSize,  //
            "expected a state of ", conv.width - 1, " to 2^30 tokens, got ", slots);
   Tensor y = call.empty_like(x);
-  if (boundaries || conv.length > conv::kTaps) conv::forward(call, conv, y.data_ptr());
+  if (boundaries || conv.length > conv.taps()) conv::forward(call, conv, y.data_ptr());
   conv::resume(call, conv, {past, int(slots)}, y.data_ptr());
   return y;
 }

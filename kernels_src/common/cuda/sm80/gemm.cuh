@@ -59,12 +59,19 @@ class GemmTile {
   // load(a, b, step) starts the copies of one step. Only the first `groups` times 16 rows of `a` are multiplied.
   template <class Load>
   __device__ __forceinline__ void multiply(int steps, int groups, Load load) {
+    multiply(steps, groups, load, [](uint32_t, int) {});
+  }
+
+  // The same, but a thread calls landed(b, step) once its own copies are there, and may rewrite them.
+  template <class Load, class Landed>
+  __device__ __forceinline__ void multiply(int steps, int groups, Load load, Landed landed) {
     const auto stage = [&](int step) { return shared_address(memory_) + step % 2 * kStageBytes; };
     const int own_groups = (groups + 1 - warp_row()) / 2;
     float sums[4][8][4] = {};
     if (steps > 0) load(stage(0), stage(0) + kOperandBytes, 0);
     for (int step = 0; step < steps; ++step) {
       wait_for_copies();
+      landed(stage(step) + kOperandBytes, step);
       __syncthreads();
       if (step + 1 < steps) load(stage(step + 1), stage(step + 1) + kOperandBytes, step + 1);
       multiply_stage<4>(sums, stage(step), own_groups);

@@ -4,6 +4,7 @@
 //   cluster, tile_counter          1 or 2 blocks a cluster; an int in global memory that starts at zero, or nullptr
 //   tile_order()                   a function (index, rank in the cluster) -> Tile
 //   gathers()                      whether `b` comes from gather() instead of load()
+//   is_packed()                    optional: whether `a` is, so that gather() must write its factors
 //   steps(tile), result_stages()   how many stages a tile takes for operands and for results
 //   load(Loader&, tile, step), gather(Gatherer&, tile), consume(Consumer&, tile), store(Storer&, tile)
 //   load_results(Loader&, tile, i) optional: takes the ith result stage, and may fill it with values for the epilogue
@@ -16,7 +17,25 @@ namespace hk::sm90 {
 // Warpgroup 0 gathers. Warpgroup 1 has the warps below. The rest are consumers.
 constexpr int kLoadWarp = 4, kSchedulerWarp = 5, kFirstStoreWarp = 6, kFirstConsumerWarp = 8;
 constexpr int kGemmThreads = (2 + kConsumers) * kWarpgroupSize;
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 216;
+constexpr int kProducerRegisters = 40;
+
+template <class Problem>
+constexpr bool kMayBePacked = requires { &Problem::is_packed; };
+template <class Problem>
+constexpr int kGathererRegisters = kMayBePacked<Problem> ? 56 : kProducerRegisters;
+template <class Problem>
+constexpr int kConsumerRegisters = kMayBePacked<Problem> ? 208 : 216;
+
+template <class Problem>
+__device__ __forceinline__ bool is_packed(const Problem& problem) {
+  if constexpr (kMayBePacked<Problem>) return problem.is_packed();
+  return false;
+}
+
+template <class Problem>
+__device__ __forceinline__ bool has_gatherer(const Problem& problem) {
+  return problem.gathers() || is_packed(problem);
+}
 
 template <class Problem>
 using RingFor = Ring<typename Problem::Tile, Problem::kMaxWidth>;
@@ -25,10 +44,11 @@ template <class Problem>
 __device__ __forceinline__ void init_ring(RingFor<Problem>& ring, const Problem& problem) {
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
-      ring.loaded[stage].init(1 + (problem.gathers() ? kWarpgroupSize : 0));
+      ring.loaded[stage].init(1 + (has_gatherer(problem) ? kWarpgroupSize : 0) +
+                              (is_packed(problem) ? kWarpgroupSize : 0));
       ring.consumed[stage].init(problem.cluster * kConsumers * kWarpsPerGroup);
     }
-    const int readers = 1 + kConsumers * (kWarpsPerGroup + 1) + (problem.gathers() ? kWarpsPerGroup : 0);
+    const int readers = 1 + kConsumers * (kWarpsPerGroup + 1) + (has_gatherer(problem) ? kWarpsPerGroup : 0);
     ring.mailbox.init(problem.cluster * readers);
     publish_barriers();
   }
@@ -67,8 +87,8 @@ __device__ __forceinline__ void load_tiles(RingFor<Problem>& ring, const Problem
 
 template <class Problem>
 __device__ __forceinline__ void gather_tiles(RingFor<Problem>& ring, const Problem& problem) {
-  Gatherer<RingFor<Problem>> gatherer(ring, problem.cluster);
-  for_each_tile(ring.mailbox, [&](const auto& tile) {
+  Gatherer<RingFor<Problem>> gatherer(ring, problem.cluster, is_packed(problem));
+  for_each_tile(ring.mailbox, [&](const auto& tile) HK_INLINE {
     problem.gather(gatherer, tile);
     for (int i = 0; i < problem.result_stages(); ++i) gatherer.leave_for_results();
   });
@@ -84,10 +104,13 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ 
   follow_previous_kernel();
 
   if (warp >= kFirstConsumerWarp) {
-    take_registers<kConsumerRegisters>();
+    take_registers<kConsumerRegisters<Problem>>();
     Consumer consumer(ring, problem.cluster, (warp - kFirstConsumerWarp) / kWarpsPerGroup);
-    for_each_tile(ring.mailbox, [&](const auto& tile) { problem.consume(consumer, tile); });
+    for_each_tile(ring.mailbox, [&](const auto& tile) HK_INLINE { problem.consume(consumer, tile); });
     consumer.finish();
+  } else if (warp < kLoadWarp) {
+    give_up_registers<kGathererRegisters<Problem>>();
+    if (has_gatherer(problem)) gather_tiles(ring, problem);
   } else {
     give_up_registers<kProducerRegisters>();
     if (warp >= kFirstStoreWarp) {
@@ -100,10 +123,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm(const __grid_constant__ 
       if (cluster_rank() == 0) {
         schedule_tiles(ring.mailbox, problem.tile_counter, problem.cluster, problem.tile_order());
       }
-    } else if (warp == kLoadWarp) {
-      if (elect_one()) load_tiles(ring, problem);
-    } else if (problem.gathers()) {
-      gather_tiles(ring, problem);
+    } else if (elect_one()) {
+      load_tiles(ring, problem);
     }
   }
   cluster_sync();  // the other block may still signal this one's barriers

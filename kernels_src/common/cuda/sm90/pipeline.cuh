@@ -2,14 +2,21 @@
 //
 // A tile is sums[256, N] = a[256, K] @ b[N, K].T. It takes one stage for each 64 of K, and then one or more stages
 // that nothing is loaded into: the consumers put their results there, and go on to the next tile while another warp
-// stores them. A cluster of two blocks shares `a`.
+// stores them. A cluster of two blocks shares `a`. If `a` is packed, its blocks hold codes and factors, and the
+// consumers decode them in registers.
 #pragma once
 
 #include "common/cuda/sm90/mailbox.cuh"
 #include "common/cuda/sm90/tma.cuh"
 #include "common/cuda/sm90/wgmma.cuh"
 
+// For a large lambda. With any call left in a kernel, the compiler makes each product wait for the one before.
+#define HK_INLINE __attribute__((always_inline))
+
 namespace hk::sm90 {
+
+// The compiler can't see through this, so it keeps the number in a register. Reading a thread's index again is slow.
+__device__ __forceinline__ uint32_t opaque(uint32_t number) { return __shfl_sync(kAllLanes, number, own_lane()); }
 
 constexpr int kConsumers = 2;  // multiplying warpgroups, each with two blocks of `a`
 constexpr int kBlocksOfA = 2 * kConsumers;
@@ -78,11 +85,13 @@ class Loader : public Role<Ring> {
  public:
   using Role<Ring>::Role;
 
-  // Takes the next stage, into which `a` and this many bytes of `b` will come. corner(block) locates a block of `a`.
+  // Takes the next stage, into which `a` and this many bytes of `b` will come. corner(block) locates a block of `a`,
+  // which has fewer bytes if it is packed.
   template <class Locate>
-  __device__ __forceinline__ void load_a(const CUtensorMap& map, int bytes_of_b, Locate corner) {
+  __device__ __forceinline__ void load_a(const CUtensorMap& map, int bytes_of_b, Locate corner,
+                                         int block_bytes = kBlockBytes) {
     this->wait_until_free();
-    this->loaded().arrive_expecting(kBlocksOfA * kBlockBytes + bytes_of_b);
+    this->loaded().arrive_expecting(kBlocksOfA * block_bytes + bytes_of_b);
     if (this->cluster_ == 1) {
 #pragma unroll
       for (int block = 0; block < kBlocksOfA; ++block) {
@@ -119,23 +128,38 @@ class Loader : public Role<Ring> {
   }
 };
 
-// A warpgroup. It fills `b` with copy_async, for rows that TMA can't find.
+// A warpgroup. It fills `b` with copy_async, for rows that TMA can't find, and writes the factors of a packed `a`.
 template <class Ring>
 class Gatherer : public Role<Ring> {
  public:
-  using Role<Ring>::Role;
+  __device__ __forceinline__ Gatherer(Ring& ring, int cluster, bool is_packed)
+      : Role<Ring>(ring, cluster), is_packed_(is_packed) {}
 
-  template <class Copy>
-  __device__ __forceinline__ void step(Copy copy) {
+  // write(block) gets one block of `a` for each warp.
+  template <class Copy, class Write>
+  __device__ __forceinline__ void step(Copy copy, Write write) {
     this->wait_until_free();
     copy(shared_address(this->stage().b));
     this->loaded().arrive_after_copies();
+    if (is_packed_) {
+      write(shared_address(this->stage().a) + own_block_);
+      this->loaded().arrive();
+    }
     this->advance();
+  }
+
+  template <class Copy>
+  __device__ __forceinline__ void step(Copy copy) {
+    step(copy, [](uint32_t) {});
   }
 
   __device__ __forceinline__ void leave_for_results() {
     step([](uint32_t) {});
   }
+
+ private:
+  bool is_packed_;
+  uint32_t own_block_ = opaque(warp_in_group() * kBlockBytes);
 };
 
 // A warpgroup. It multiplies, and writes results to shared memory.
@@ -165,6 +189,43 @@ class Consumer : public Role<Ring> {
     } while (--steps > 0);
     wait_for_products<0>();
     release(previous);
+    pin(sums[0]);
+    pin(sums[1]);
+  }
+
+  // The same for a packed `a`. decode(slices, block, half) makes the fragments of half a step, while those of the
+  // other half are multiplied. No product may run past the loop's end, or its fragments take registers everywhere.
+  template <class T, int kWidth, int kCount, class Decode>
+  __device__ __forceinline__ void multiply_packed(float (&sums)[2][kCount], int steps, bool keep, Decode decode) {
+    uint32_t a[2][2][2][4];
+    const auto decode_half = [&](int half) HK_INLINE {
+      if (half == 0) this->wait_until_loaded();
+      repeat<2>([&](int block) HK_INLINE { decode(a[half][block], this->stage().a[2 * id + block], half); });
+    };
+    const auto start_half = [&](int half) HK_INLINE {
+      const uint64_t b = describe_tile(shared_address(this->stage().b));
+      begin_products();
+      repeat<4>([&](int i) HK_INLINE {
+        const int block = i % 2, slice = 2 * half + i / 2;
+        start_product<T, kWidth, Major::kDepth>(sums[block], a[half][block][i / 2],
+                                                b + slice * kSliceStep<Major::kDepth>, keep || slice > 0);
+      });
+      commit_products();
+    };
+    decode_half(0);
+#pragma unroll 1
+    do {
+      const int index = this->index();
+      start_half(0);
+      decode_half(1);
+      start_half(1);
+      wait_for_products<1>();
+      this->advance();
+      if (--steps > 0) decode_half(0);
+      wait_for_products<0>();
+      release(index);
+      keep = true;
+    } while (steps > 0);
     pin(sums[0]);
     pin(sums[1]);
   }

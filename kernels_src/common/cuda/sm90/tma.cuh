@@ -27,7 +27,8 @@ struct Axis {
   int box = 1;
 };
 
-// Describes copies to or from a swizzled tile. The first axis is that of the adjacent columns.
+// Describes copies to or from a tile. The first axis is that of the adjacent columns. Only rows of 128 bytes are
+// swizzled.
 template <int kAxes>
 CUtensorMap tensor_map(const void* data, const Axis (&axes)[kAxes]) {
   // Looked up at run time, so that the library loads without a driver.
@@ -42,9 +43,10 @@ CUtensorMap tensor_map(const void* data, const Axis (&axes)[kAxes]) {
   cuuint32_t box[kAxes], steps[kAxes];
   for (int i = 0; i < kAxes; ++i)
     sizes[i] = axes[i].size, strides[i] = 2 * axes[i].stride, box[i] = axes[i].box, steps[i] = 1;
+  const auto swizzle = axes[0].box == kSwizzleWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kAxes, const_cast<void*>(data), sizes,
-                                 strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status == CUDA_SUCCESS) return map;
   std::string shape;

@@ -111,6 +111,30 @@ __device__ __forceinline__ void start_product(float (&sums)[kCount], uint64_t a,
   HK_WGMMA_CASE(144, "%72, %73", "%74", "%75, %76")
   HK_WGMMA_CASE(256, "%128, %129", "%130", "%131, %132")
 }
+
+#define HK_WGMMA_FROM_REGISTERS(N, TYPE, OPERANDS, KEEP, MAJOR)                                \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " KEEP ", 0;\n"                           \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                 \
+               " {" HK_TEXT_##N "}, " OPERANDS ", keep, 1, 1, " MAJOR "; }"                    \
+               : HK_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(keep)), "n"(int(kMajorB)))
+#define HK_WGMMA_FROM_REGISTERS_CASE(N, ...)                                                   \
+  if constexpr (kWidth == N && kIsBFloat16<T>) HK_WGMMA_FROM_REGISTERS(N, "bf16", __VA_ARGS__); \
+  if constexpr (kWidth == N && !kIsBFloat16<T>) HK_WGMMA_FROM_REGISTERS(N, "f16", __VA_ARGS__);
+
+// The same with `a` in registers, as mma.sync takes it. Leave them alone until the product has ended.
+template <class T, int kWidth, Major kMajorB, int kCount>
+__device__ __forceinline__ void start_product(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b, bool keep) {
+  static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 144 && kWidth / 2 <= kCount);
+  HK_WGMMA_FROM_REGISTERS_CASE(16, "{%8, %9, %10, %11}, %12", "%13", "%14")
+  HK_WGMMA_FROM_REGISTERS_CASE(32, "{%16, %17, %18, %19}, %20", "%21", "%22")
+  HK_WGMMA_FROM_REGISTERS_CASE(48, "{%24, %25, %26, %27}, %28", "%29", "%30")
+  HK_WGMMA_FROM_REGISTERS_CASE(64, "{%32, %33, %34, %35}, %36", "%37", "%38")
+  HK_WGMMA_FROM_REGISTERS_CASE(80, "{%40, %41, %42, %43}, %44", "%45", "%46")
+  HK_WGMMA_FROM_REGISTERS_CASE(96, "{%48, %49, %50, %51}, %52", "%53", "%54")
+  HK_WGMMA_FROM_REGISTERS_CASE(112, "{%56, %57, %58, %59}, %60", "%61", "%62")
+  HK_WGMMA_FROM_REGISTERS_CASE(128, "{%64, %65, %66, %67}, %68", "%69", "%70")
+  HK_WGMMA_FROM_REGISTERS_CASE(144, "{%72, %73, %74, %75}, %76", "%77", "%78")
+}
 // clang-format on
 
 }  // namespace hk::sm90

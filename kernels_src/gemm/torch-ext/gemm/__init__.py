@@ -2,12 +2,15 @@
 
 from . import few_rows, layers, reference
 from ._runtime import set_fallback_handler
+from ._runtime.formats import PackedWeight
 from .bce import linear_bce, linear_bce_step
 from .examples import example_calls
 from .head import linear_cross_entropy
+from .packed import packed_linear, unpack
 from .product import gemm
 
 __all__ = [
+    "PackedWeight",
     "example_calls",
     "few_rows",
     "gemm",
@@ -15,6 +18,8 @@ __all__ = [
     "linear_bce",
     "linear_bce_step",
     "linear_cross_entropy",
+    "packed_linear",
     "reference",
     "set_fallback_handler",
+    "unpack",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ._runtime import ExampleCall
+from ._runtime.formats import PackedWeight
 
 
 def example_calls(device: torch.device, length: int = 37) -> Iterator[ExampleCall]:
@@ -28,3 +29,9 @@ def example_calls(device: torch.device, length: int = 37) -> Iterator[ExampleCal
     yield "linear_cross_entropy", (x.bfloat16(), weight.bfloat16(), ids), {}
     options = {"bias": bias, "reduction": "none", "label_smoothing": 0.125, "scale": 2.0, "cap": 10.0}
     yield "linear_cross_entropy", (x, weight, ids), options
+
+    codes = torch.randint(256, (72, 160 // 2), device=device, dtype=torch.uint8)
+    x, scales, bias = (torch.randn(shape, device=device).bfloat16() for shape in ((length, 160), (72, 5), (72,)))
+    yield "packed_linear", (x, PackedWeight("int4", codes.view(torch.int32), scales / 64, (1, 32)), bias), {}
+    scales, global_scale = torch.rand(72, 10, device=device).to(torch.float8_e4m3fn), torch.rand(2, device=device)
+    yield "unpack", (PackedWeight("nvfp4", codes, scales, (1, 16), global_scale),), {}

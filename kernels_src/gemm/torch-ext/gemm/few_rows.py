@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from . import native
 from ._runtime import DEVICE_TYPE
 
 MOST_ROWS, MOST_LAYERS = 8 if DEVICE_TYPE == "cuda" else 4, 3  # as in few_rows.h
-_DTYPES = torch.bfloat16, torch.float16 if DEVICE_TYPE == "cuda" else torch.float32
 
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
 
 
 def takes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the kernel can read this weight where it lies."""
-    if x.device.type != DEVICE_TYPE or x.dtype not in _DTYPES or weight.ndim != 2:
+    if x.device.type != DEVICE_TYPE or x.dtype not in native.FEW_ROWS_DTYPES or weight.ndim != 2:
         return False
     outputs, depth = weight.shape
     if x.shape[-1:] != (depth,) or depth % 8 or not 0 < x.numel() <= MOST_ROWS * depth or outputs == 0:

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from ._runtime import DEVICE_TYPE, KERNEL_FLOATS, native_op
+from ._runtime.formats import Packing, operand_shape
 
 DTYPES = (torch.bfloat16, torch.float16) if DEVICE_TYPE == "cuda" else KERNEL_FLOATS
+FEW_ROWS_DTYPES = torch.bfloat16, torch.float16 if DEVICE_TYPE == "cuda" else torch.float32
+MOST_PACKED_ROWS = 32  # kMostPackedRows in packed.h
 
 
 @native_op
@@ -23,6 +26,16 @@ def product_into(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float, s
 @native_op
 def linears(x: Tensor, *layers: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple(None if weight is None else x.new_empty(x.shape[0], weight.shape[0]) for weight in layers[::2])
+
+
+@native_op
+def packed_linear(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], codes.shape[0])
+
+
+@native_op
+def unpack(codes: Tensor, scales: Tensor, global_scale: Tensor | None, packing: Packing, dtype: int) -> Tensor:
+    return codes.new_empty(operand_shape(codes, packing), dtype=KERNEL_FLOATS[dtype])
 
 
 @native_op

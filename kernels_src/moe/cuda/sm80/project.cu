@@ -1,6 +1,7 @@
 // The grouped GEMM behind both projections and their input gradients. `a` is the rows and `b` the weights.
 #include <algorithm>
 
+#include "common/cuda/formats.cuh"
 #include "common/cuda/sm80/gemm.cuh"
 #include "cuda/gate.cuh"
 #include "cuda/row_tiles.cuh"
@@ -72,10 +73,57 @@ __device__ __forceinline__ void finish_tile(const Gemm& gemm, const Projection& 
   });
 }
 
+// A thread's chunk in each of the two blocks of packed weights. Its codes wait where its first values will lie.
+template <class T>
+class PackedBlocks {
+ public:
+  __device__ __forceinline__ explicit PackedBlocks(const PackedWeights& weights) : weights_(weights) {}
+
+  // Outside the matrix the codes and the factors are zero.
+  __device__ __forceinline__ void copy(uint32_t b, int block, int expert, int first_row, int first_col) {
+    const int row = first_row + own_row(), col = first_col + own_chunk() * kChunk;
+    const bool inside = inside_[block] = row < weights_.rows && col < weights_.cols;
+    with_format(weights_.format, [&](auto tag) {
+      const auto line = PackedRow::at<tag.value>(weights_, expert, inside ? row : 0);
+      const uint8_t* codes = line.template codes_at<tag.value>(inside ? col : 0);
+      repeat<ChunkCodes<tag.value>::kLoads>(
+          [&](int i) { copy_async(vector_address(b, block, i), codes + 16 * i, inside); });
+      with_scale_word<tag.value>(weights_.scale_type, [&]<class Word>(Word) {
+        scales_[block].template load<decltype(tag)::value>(weights_, line.template scales<Word>(weights_),
+                                                           inside ? col : 0);
+      });
+    });
+  }
+
+  __device__ __forceinline__ void decode(uint32_t b) const {
+    with_format(weights_.format, [&](auto tag) {
+      using Factors = ChunkFactors<T, tag.value>;
+      repeat<2>([&](int block) {
+        ChunkCodes<tag.value> codes;
+        repeat<ChunkCodes<tag.value>::kLoads>(
+            [&](int i) { codes.loads[i] = load_shared(vector_address(b, block, i)); });
+        const Factors factors = inside_[block] ? Factors::of(weights_, scales_[block]) : Factors{};
+        repeat<kChunkVectors>([&](int i) { store_shared(vector_address(b, block, i), codes.decoded(i, factors)); });
+      });
+    });
+  }
+
+ private:
+  static __device__ __forceinline__ int own_row() { return threadIdx.x / 2; }
+  static __device__ __forceinline__ int own_chunk() { return threadIdx.x % 2; }
+  static __device__ __forceinline__ uint32_t vector_address(uint32_t b, int block, int i) {
+    return b + block * kBlockBytes + swizzled(own_row(), kChunkVectors * own_chunk() + i);
+  }
+
+  const PackedWeights& weights_;
+  ChunkScales scales_[2] = {};
+  bool inside_[2] = {};
+};
+
 // The grid is sized for the worst routing, and surplus blocks leave at once.
 template <class T, Major kWeightMajor>
 __global__ void __launch_bounds__(kGemmThreads, 2)
-    project_tile(const Projection projection, const Routing routing, const TileOrder order) {
+    project_tile(const __grid_constant__ Projection projection, const Routing routing, const TileOrder order) {
   extern __shared__ __align__(128) char shared_memory[];
   follow_previous_kernel();
   const RowTile tile = RowTileWalk<kMaxGroups>(routing.offsets, routing.experts, order)(blockIdx.x, 0);
@@ -92,6 +140,14 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
     input_row[i] = projection.gathers ? unsigned(max(routing.row_slot[row], 0)) / unsigned(routing.top_k) : row;
   }
 
+  PackedBlocks<T> packed(projection.weights.packed);
+  const auto copy_codes = [&](uint32_t b, int first) {
+    repeat<2>([&](int block) {
+      const int row = columns.weight_row(64 * block);
+      kWeightMajor == Major::kDepth ? packed.copy(b, block, tile.expert, row, first)
+                                    : packed.copy(b, block, tile.expert, first, row);
+    });
+  };
   const auto copy_weights = [&](uint32_t b, const Weights& w, int first) {
     const T* weights = static_cast<const T*>(w.data) + tile.expert * w.expert_stride;
 #pragma unroll
@@ -113,8 +169,7 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
     copy_weights(b, projection.expansion.b, first);
   };
 
-  GemmTile<T, Major::kDepth, kWeightMajor> gemm(shared_memory);
-  gemm.multiply(own_steps + ceil_div(int(low.cols), kStepDepth), tile.groups, [&](uint32_t a, uint32_t b, int step) {
+  const auto copy_step = [&](uint32_t a, uint32_t b, int step) {
     if (step >= own_steps) return copy_expansion(a, b, (step - own_steps) * kStepDepth);
     const int first = step * kStepDepth;
     const bool inside = first + copy_col() < depth;
@@ -124,7 +179,12 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
       const char* source = row_address(input, input_row[i], depth * sizeof(T));
       if (i < tile.groups) copy_chunk(a, i, source, inside);
     }
-    copy_weights(b, projection.weights, first);
+    projection.weights.packed ? copy_codes(b, first) : copy_weights(b, projection.weights, first);
+  };
+
+  GemmTile<T, Major::kDepth, kWeightMajor> gemm(shared_memory);
+  gemm.multiply(own_steps + ceil_div(int(low.cols), kStepDepth), tile.groups, copy_step, [&](uint32_t b, int step) {
+    if (projection.weights.packed && step < own_steps) packed.decode(b);
   });
 
   switch (projection.gate.gating) {

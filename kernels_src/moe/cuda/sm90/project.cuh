@@ -15,6 +15,10 @@ struct Project : RowProduct<T, kWeightMajor> {
     this->load_operands(loader, tile, step, [&](int block) { return epilogue.weight_row(tile, block); });
   }
 
+  __device__ __forceinline__ void gather(Gatherer<RowRing>& gatherer, const RowTile& tile) const {
+    this->gather_operands(gatherer, tile, epilogue.weight_row(tile, warp_in_group()));
+  }
+
   __device__ __forceinline__ void consume(Consumer<RowRing>& consumer, const RowTile& tile) const {
     RowSums sums;
     if (epilogue.bias) epilogue.start_from_bias(sums, tile, consumer.id);

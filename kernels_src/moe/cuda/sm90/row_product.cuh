@@ -5,6 +5,7 @@
 #include "common/cuda/sm90/gemm.cuh"
 #include "cuda/row_tiles.cuh"
 #include "gather.cuh"
+#include "packed_blocks.cuh"
 
 namespace hk::moe::sm90 {
 
@@ -33,6 +34,7 @@ inline CUtensorMap row_map(const Matrix& matrix, int halves = 1, int box_halves 
 }
 
 inline CUtensorMap weight_map(const Weights& w) {
+  if (w.packed) return code_map(w.packed, w.experts);
   const TensorShape shape = w.transposed() ? TensorShape{w.experts, w.in, w.out, w.expert_stride, w.in_stride}
                                            : TensorShape{w.experts, w.out, w.in, w.expert_stride, w.out_stride};
   return tensor_map(w.data, shape, 64);
@@ -48,8 +50,10 @@ struct RowProduct {
   const T* tokens;          // the input if it is gathered, else null
   const int *offsets, *row_slot;
   int* tile_counter;
-  int experts, top_k, depth, low_steps, cluster;
+  Divisor top_k;
+  int experts, depth, low_steps, cluster;
   TileOrder order;
+  PackedWeights packed;
 
   RowProduct(const Launcher& launch, const RowOperands& operands, const Routing& routing)
       : weights(weight_map(operands.weights)),
@@ -60,16 +64,17 @@ struct RowProduct {
         offsets(routing.offsets),
         row_slot(routing.row_slot),
         tile_counter(operands.tile_counter),
-        experts(routing.experts),
         top_k(routing.top_k),
+        experts(routing.experts),
         depth(operands.weights.in),
         low_steps(ceil_div(operands.expansion.low.cols, kStepDepth)),
         // Sharing the weights between two blocks pays once an expert has more rows than one block takes.
-        cluster(routing.slots() > routing.experts * kMaxWidth ? 2 : 1),
+        cluster(!operands.weights.packed && routing.slots() > routing.experts * kMaxWidth ? 2 : 1),
         order{.columns = int(ceil_div(operands.weights.out, kTileHeight)),
               .cluster = cluster,
               .band = 8,
-              .by_size = depth >= 8192 && routing.slots() >= 1024 * routing.experts} {
+              .by_size = depth >= 8192 && routing.slots() >= 1024 * routing.experts},
+        packed(operands.weights.packed) {
     if (low_steps > 0) factor = weight_map(operands.expansion.b), low = row_map(operands.expansion.low);
     if (!operands.gathers) {
       rows = row_map(operands.input);
@@ -84,6 +89,7 @@ struct RowProduct {
 
   __device__ __forceinline__ auto tile_order() const { return RowTileWalk<kMaxGroups>(offsets, experts, order); }
   __device__ __forceinline__ bool gathers() const { return tokens != nullptr; }
+  __device__ __forceinline__ bool is_packed() const { return bool(packed); }
   __device__ __forceinline__ int own_steps() const { return ceil_div(unsigned(depth), kStepDepth); }
   __device__ __forceinline__ int steps(const Tile&) const { return own_steps() + low_steps; }
 
@@ -94,10 +100,12 @@ struct RowProduct {
     const bool expands = step >= own_steps();
     const int col = (expands ? step - own_steps() : step) * kStepDepth,
               groups = gathers() && !expands ? 0 : tile.groups;
-    loader.load_a(expands ? factor : weights, groups * kGroupBytes, [&](int block) {
-      const int row = weight_row(block);
-      return kWeightMajor == Major::kDepth ? Corner{tile.expert, row, col} : Corner{tile.expert, col, row};
-    });
+    const int shift = is_packed() && !expands ? 8 / code_bits(packed.format) : 0;  // from values to 16 bits of codes
+    const auto locate = [&](int block) {
+      const Corner at = corner(tile, weight_row(block), col);
+      return Corner{at.batch, at.row, at.col >> shift};
+    };
+    loader.load_a(expands ? factor : weights, groups * kGroupBytes, locate, kBlockBytes >> shift);
 #pragma unroll 1
     for (int group = 0; group < groups; ++group) {
       loader.load_b(group * kGroupBytes, expands ? low : rows, {0, tile.first_row + group * kGroupRows, col});
@@ -105,41 +113,97 @@ struct RowProduct {
   }
 
   // Eight threads copy the 128 bytes of a row, so the warpgroup copies a group at once. Padding rows repeat token 0;
-  // nothing reads their results.
-  __device__ __forceinline__ void gather(Gatherer<RowRing>& gatherer, const Tile& tile) const {
-    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+  // nothing reads their results. weight_row is where the warp's block begins in the expert's weights.
+  __device__ __forceinline__ void gather_operands(Gatherer<RowRing>& gatherer, const Tile& tile, int weight_row) const {
+    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8, groups = gathers() ? tile.groups : 0;
     uint32_t token[kMaxGroups];
 #pragma unroll
     for (int i = 0; i < kMaxGroups; ++i) {
-      token[i] = i < tile.groups ? max(row_slot[tile.first_row + i * kGroupRows + row], 0) : 0;
+      token[i] = i < groups ? max(row_slot[tile.first_row + i * kGroupRows + row], 0) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kMaxGroups; ++i) token[i] /= top_k;
+    for (int i = 0; i < kMaxGroups; ++i) token[i] = token[i] / top_k;
 
-#pragma unroll 1
-    for (int col = chunk * kVectorSize; col < own_steps() * kStepDepth; col += kStepDepth) {
+    const uint32_t offset = opaque(swizzled(row, chunk));
+    int col = opaque(chunk * kVectorSize);
+    const auto copy_rows = [&](uint32_t b) {
+      if (groups == 0) return;
       const bool inside = col < depth;
       const char* source = reinterpret_cast<const char*>(tokens + (inside ? col : 0));
-      gatherer.step([&](uint32_t b) {
+      col += kStepDepth;
 #pragma unroll
-        for (int i = 0; i < kMaxGroups; ++i) {
-          const char* address = row_address(source, token[i], depth * sizeof(T));
-          if (i < tile.groups) copy_async(b + i * kGroupBytes + swizzled(row, chunk), address, inside);
-        }
+      for (int i = 0; i < kMaxGroups; ++i) {
+        if (i % 2 == 1 && i >= groups) break;
+        const char* address = row_address(source, token[i], depth * sizeof(T));
+        if (i < groups) copy_async(b + i * kGroupBytes + offset, address, inside);
+      }
+    };
+    if (is_packed()) {
+      with_format(packed.format, [&]<Format kFormat>(FormatTag<kFormat>) HK_INLINE {
+        with_scale_word<kFormat>(packed.scale_type, [&]<class Word>(Word) HK_INLINE {
+          gather_packed<kFormat, Word>(gatherer, tile, weight_row, copy_rows);
+        });
       });
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < own_steps(); ++step) gatherer.step(copy_rows);
     }
 #pragma unroll 1
     for (int step = 0; step < low_steps; ++step) gatherer.step([](uint32_t) {});
   }
 
-  // The width of a product is part of the instruction, so each width has its own loop.
-  template <int kGroups = kMaxGroups>
+  // The scales come straight from global memory, a step ahead.
+  template <Format kFormat, class Word, class CopyRows>
+  __device__ __forceinline__ void gather_packed(Gatherer<RowRing>& gatherer, const Tile& tile, int weight_row,
+                                                CopyRows copy_rows) const {
+    BlockScales<T, kFormat, Word, kWeightMajor> scales(packed, corner(tile, weight_row, 0));
+#pragma unroll 1
+    for (int step = 0; step < own_steps(); ++step) {
+      scales.begin_step();
+      gatherer.step(copy_rows, [&](uint32_t block) { scales.write(block); });
+    }
+  }
+
+  static __device__ __forceinline__ Corner corner(const Tile& tile, int weight_row, int col) {
+    return kWeightMajor == Major::kDepth ? Corner{tile.expert, weight_row, col} : Corner{tile.expert, col, weight_row};
+  }
+
   __device__ __forceinline__ void multiply(Consumer<RowRing>& consumer, RowSums& sums, const Tile& tile,
                                            bool keep) const {
-    if constexpr (kGroups > 1) {
-      if (tile.groups < kGroups) return multiply<kGroups - 1>(consumer, sums, tile, keep);
+    pin(sums[0]);
+    pin(sums[1]);
+    if (is_packed()) {
+      multiply_packed<3, 6, 8, kMaxGroups>(consumer, sums, tile, keep);
+      if (low_steps == 0) return;
     }
-    consumer.multiply<T, kGroups * kGroupRows, kWeightMajor, Major::kDepth>(sums, steps(tile), keep);
+    multiply_plain(consumer, sums, tile, is_packed() ? low_steps : steps(tile), keep || is_packed());
+  }
+
+ private:
+  // The width of a product is part of the instruction, so each width has its own loop.
+  template <int kGroups = kMaxGroups>
+  __device__ __forceinline__ void multiply_plain(Consumer<RowRing>& consumer, RowSums& sums, const Tile& tile,
+                                                 int steps, bool keep) const {
+    if constexpr (kGroups > 1) {
+      if (tile.groups < kGroups) return multiply_plain<kGroups - 1>(consumer, sums, tile, steps, keep);
+    }
+    consumer.multiply<T, kGroups * kGroupRows, kWeightMajor, Major::kDepth>(sums, steps, keep);
+  }
+
+  // Decoding hides a narrow product, so a few widths are enough. Nothing reads the sums of the rows that are too many.
+  template <int kGroups, int... kWider>
+  __device__ __forceinline__ void multiply_packed(Consumer<RowRing>& consumer, RowSums& sums, const Tile& tile,
+                                                  bool keep) const {
+    if constexpr (sizeof...(kWider) > 0) {
+      if (tile.groups > kGroups) return multiply_packed<kWider...>(consumer, sums, tile, keep);
+    }
+    const auto run = [&]<Format kFormat>(FormatTag<kFormat>) HK_INLINE {
+      consumer.multiply_packed<T, kGroups * kGroupRows>(sums, own_steps(), keep,
+                                                        [](auto& slices, const char* block, int half) HK_INLINE {
+                                                          decode_block<T, kFormat, kWeightMajor>(slices, block, half);
+                                                        });
+    };
+    with_codes(packed.format, run);
   }
 };
 

@@ -37,6 +37,10 @@ struct SwigluBackward : RowProduct<T, kWeightMajor> {
     this->load_operands(loader, tile, step, [&](int block) { return feature(tile, block); });
   }
 
+  __device__ __forceinline__ void gather(Gatherer<RowRing>& gatherer, const RowTile& tile) const {
+    this->gather_operands(gatherer, tile, feature(tile, warp_in_group()));
+  }
+
   __device__ __forceinline__ void load_results(Loader<RowRing>& loader, const RowTile& tile, int stage) const {
     loader.fill_results(groups_in(tile, stage) * 4 * kGroupBytes, [&](int consumer, uint32_t start, Barrier& loaded) {
       for_each_box(tile, stage, consumer, start,

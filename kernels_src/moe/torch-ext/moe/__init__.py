@@ -2,6 +2,7 @@
 
 from . import layers, reference
 from ._runtime import set_fallback_handler
+from ._runtime.formats import PackedWeight
 from ._runtime.gates import ClampedGate
 from .examples import example_calls
 from .experts import moe_experts
@@ -10,6 +11,7 @@ from .weight import Weight
 
 __all__ = [
     "ClampedGate",
+    "PackedWeight",
     "Weight",
     "example_calls",
     "layers",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import native, reference
 from ._runtime import differentiable, release_saved, without_gradients
+from ._runtime.formats import Packing, from_packing
 from ._runtime.gates import NO_GATE, GateArguments, backward_arguments, gate_options
 from .weight import Weight
 
@@ -21,27 +22,40 @@ _experts, _experts_with_pre = without_gradients(native.experts), without_gradien
 
 
 class _Projection(NamedTuple):
-    """What a backward pass knows of one projection."""
+    """What a pass knows of one projection."""
 
-    weight: Tensor
+    weight: Tensor  # or its codes, if it has a packing
     bias: Tensor | None
     a: Any
     b: Any
+    scales: Any
+    global_scale: Tensor | None
     low: Any  # scale * a @ input, for each row
+    packing: Packing | None
     scale: float
-    is_transposed: bool
-    has_experts_last: bool  # whether b lies in memory as [out, rank, experts], as PEFT keeps it
+    is_transposed: bool = False
+    has_experts_last: bool = False  # whether b lies in memory as [out, rank, experts], as PEFT keeps it
 
     def descriptor(self) -> Weight:
-        return Weight(self.weight, self.a, self.b, self.scale)
+        data, packing = self.weight, self.packing
+        packed = None if packing is None else from_packing(data, self.scales, self.global_scale, packing)
+        return Weight(data if packed is None else packed, self.a, self.b, self.scale)
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.weight, self.scales, self.global_scale, self.packing, self.bias, self.a, self.b, self.scale
+
+    def transposed_weight(self) -> tuple[Any, ...]:
+        if self.packing is None:
+            return self.weight.mT, None, None, None
+        return self.weight, self.scales, self.global_scale, (*self.packing[:4], 1)
 
     def transposed_factors(self) -> tuple[Tensor | None, Tensor | None, float]:
         return (None, None, self.scale) if self.a is None else (self.b.mT, self.a.mT, self.scale)
 
 
-def _layout(weight: Tensor, b: Tensor | None, scale: float) -> tuple[float, bool, bool]:
+def _layout(weight: Tensor, b: Tensor | None, packing: Packing | None, scale: float) -> tuple[Any, ...]:
     """For a forward pass to ask: Dynamo can't read strides in a backward pass."""
-    return scale, weight.stride(2) != 1, b is not None and b.stride(0) == 1
+    return packing, scale, weight.stride(2) != 1, b is not None and b.stride(0) == 1
 
 
 class _Experts(torch.autograd.Function):
@@ -49,10 +63,11 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        hidden, up, down, _, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, numbers = arguments
+        hidden, up, down, _, scores, *terms, numbers = arguments
         out, *kept = _experts_with_pre(arguments[:-1] + numbers)
-        ctx.save_for_backward(hidden, up, down, None, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, *kept)
-        ctx.options = numbers[2:], _layout(up, up_b, numbers[0]), _layout(down, down_b, numbers[1])
+        ctx.save_for_backward(hidden, up, down, None, scores, *terms, *kept)
+        up_b, down_b = terms[3], terms[5]
+        ctx.options = numbers[4:], _layout(up, up_b, *numbers[0:4:2]), _layout(down, down_b, *numbers[1:4:2])
         result: Tensor = out
         return result
 
@@ -68,8 +83,8 @@ class _Experts(torch.autograd.Function):
         grad_hidden, grad_up, grad_up_bias, *up_factors = _up_grads(
             grad_pre, hidden, up, routing, (*wanted[:2], wanted[5], *wanted[7:9])
         )
-        factors = *up_factors, grad_down_a, grad_down_b
-        return grad_hidden, grad_up, grad_down, None, grad_scores, grad_up_bias, grad_down_bias, *factors, None
+        terms = grad_up_bias, grad_down_bias, *up_factors, grad_down_a, grad_down_b
+        return grad_hidden, grad_up, grad_down, None, grad_scores, *terms, *[None] * 5
 
     @staticmethod
     def replay(ctx: Any, *saved: Any) -> Tensor:
@@ -80,60 +95,77 @@ class _Experts(torch.autograd.Function):
 
 
 def _unpack(ctx: Any, saved: Sequence[Any]) -> tuple[Tensor, Tensor, _Projection, _Projection, Tensor, Routing]:
-    hidden, up, down, _, scores, up_bias, down_bias, up_a, up_b, down_a, down_b, pre, up_low, down_low, *routing = saved
-    first = _Projection(up, up_bias, up_a, up_b, up_low, *ctx.options[1])
-    return hidden, scores, first, _Projection(down, down_bias, down_a, down_b, down_low, *ctx.options[2]), pre, routing
+    hidden, up, down, _, scores, up_bias, down_bias, up_a, up_b, down_a, down_b = saved[:11]
+    up_scales, up_global, down_scales, down_global, pre, up_low, down_low, *routing = saved[11:]
+    first = _Projection(up, up_bias, up_a, up_b, up_scales, up_global, up_low, *ctx.options[1])
+    second = _Projection(down, down_bias, down_a, down_b, down_scales, down_global, down_low, *ctx.options[2])
+    return hidden, scores, first, second, pre, routing
+
+
+# A half takes its inputs, the six tensors of a projection, the routing, the packing and the scale.
+def _projection(arguments: Sequence[Any]) -> _Projection:
+    weight, bias, a, b, scales, global_scale = arguments[:6]
+    return _Projection(weight, bias, a, b, scales, global_scale, None, *arguments[9:])
+
+
+def _project_up(hidden: Tensor, *arguments: Any) -> tuple[Tensor, Any]:
+    return native.up(hidden, *_projection(arguments).operands(), *arguments[6:9])
+
+
+def _project_down(act: Tensor, scores: Tensor, *arguments: Any) -> tuple[Tensor, Any]:
+    return native.down(act, *_projection(arguments).operands(), scores, *arguments[6:9])
+
+
+def _save_half(ctx: Any, inputs: Sequence[Tensor], arguments: Sequence[Any], low: Tensor | None) -> None:
+    ctx.save_for_backward(*inputs, *arguments[:6], low, *arguments[6:9])
+    ctx.layout = _layout(arguments[0], arguments[3], *arguments[9:])
 
 
 class _Up(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        hidden, weight, bias, a, b, scale, *routing = arguments
-        pre, low = native.up(*arguments)
-        ctx.save_for_backward(hidden, weight, bias, a, b, low, *routing)
-        ctx.layout = _layout(weight, b, scale)
+    def forward(ctx: Any, hidden: Tensor, *arguments: Any) -> Tensor:
+        pre, low = _project_up(hidden, *arguments)
+        _save_half(ctx, (hidden,), arguments, low)
         return pre
 
     @staticmethod
     def backward(ctx: Any, grad_pre: Tensor) -> Grads:
         hidden, *saved = ctx.saved_tensors
-        grads = _up_grads(grad_pre, hidden, _Projection(*saved[:5], *ctx.layout), saved[5:], ctx.needs_input_grad[:5])
-        return *grads, None, None, None, None
+        grads = _up_grads(grad_pre, hidden, _Projection(*saved[:7], *ctx.layout), saved[7:], ctx.needs_input_grad[:5])
+        return *grads, *[None] * 7
 
     @staticmethod
     def replay(ctx: Any, hidden: Tensor, *saved: Any) -> Tensor:
-        up, (offsets, row_slot, slot_row) = _Projection(*saved[:5], *ctx.layout), saved[5:]
+        up, (offsets, row_slot, slot_row) = _Projection(*saved[:7], *ctx.layout), saved[7:]
         ids = torch.where(row_slot >= 0, _expert_of(slot_row, offsets).flatten()[row_slot], -1)
         return reference.project(hidden[row_slot // slot_row.shape[1]], ids, up.descriptor(), up.bias)
 
 
 class _Down(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        act, weight, bias, a, b, scale, scores, *routing = arguments
-        out, low = native.down(*arguments)
-        ctx.save_for_backward(act, weight, bias, a, b, low, scores, *routing)
-        ctx.layout = _layout(weight, b, scale)
+    def forward(ctx: Any, act: Tensor, scores: Tensor, *arguments: Any) -> Tensor:
+        out, low = _project_down(act, scores, *arguments)
+        _save_half(ctx, (act, scores), arguments, low)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Grads:
-        (act, *saved), wanted = ctx.saved_tensors, (*ctx.needs_input_grad[1:5], ctx.needs_input_grad[6])
-        down = _Projection(*saved[:5], *ctx.layout)
-        *grads, grad_scores = _down_grads(grad_out, act, down, saved[5], saved[6:], NO_GATE, wanted)
-        return *grads, None, grad_scores, None, None, None
+        (act, scores, *saved), wanted = ctx.saved_tensors, (*ctx.needs_input_grad[2:6], ctx.needs_input_grad[1])
+        down = _Projection(*saved[:7], *ctx.layout)
+        grad_act, *grads, grad_scores = _down_grads(grad_out, act, down, scores, saved[7:], NO_GATE, wanted)
+        return grad_act, grad_scores, *grads, *[None] * 7
 
     @staticmethod
-    def replay(ctx: Any, act: Tensor, *saved: Any) -> Tensor:
-        down, (scores, offsets, _, slot_row) = _Projection(*saved[:5], *ctx.layout), saved[5:]
+    def replay(ctx: Any, act: Tensor, scores: Tensor, *saved: Any) -> Tensor:
+        down, (offsets, _, slot_row) = _Projection(*saved[:7], *ctx.layout), saved[7:]
         ids = _expert_of(slot_row, offsets).flatten()
         slots = reference.project(act[slot_row.flatten()], ids, down.descriptor(), down.bias)
         return reference.combine(slots, torch.where(slot_row >= 0, scores, 0))
 
 
 experts = differentiable("moe_experts", _Experts, lambda *given: _experts(given[:-1] + given[-1]))
-up = differentiable("moe_experts", _Up, lambda *given: native.up(*given)[0])
-down = differentiable("moe_experts", _Down, lambda *given: native.down(*given)[0])
+up = differentiable("moe_experts", _Up, lambda *given: _project_up(*given)[0])
+down = differentiable("moe_experts", _Down, lambda *given: _project_down(*given)[0])
 
 
 def _expert_of(slot_row: Tensor, offsets: Tensor) -> Tensor:
@@ -148,7 +180,8 @@ def _up_grads(grad_pre: Tensor, hidden: Tensor, up: _Projection, routing: Routin
     if for_b:
         grad_b = native.factor_grad(up.b.mT, up.low, None, grad_pre, *routing, False, up.has_experts_last).mT
     if for_hidden or for_a:
-        grad_hidden, grad_low = native.down(grad_pre, up.weight.mT, None, *up.transposed_factors(), None, *routing)
+        weight = *up.transposed_weight(), None, *up.transposed_factors()
+        grad_hidden, grad_low = native.down(grad_pre, *weight, None, *routing)
         if for_a:
             grad_a = native.factor_grad(up.a, grad_low, None, hidden, *routing, True, False)
     if for_weight:
@@ -173,8 +206,9 @@ def _down_grads(
     grad_weight = grad_bias = grad_a = grad_b = None
     if for_b:
         grad_b = native.factor_grad(down.b.mT, down.low, scores, grad_out, *routing, True, down.has_experts_last).mT
+    weight = *down.transposed_weight(), *down.transposed_factors()
     grad_pre, scaled_act, grad_scores, grad_low = native.down_backward(
-        grad_out, down.weight.mT, *down.transposed_factors(), pre, scores, *routing, *backward_arguments(gate)
+        grad_out, *weight, pre, scores, *routing, *backward_arguments(gate)
     )
     if for_a:
         grad_a = native.factor_grad(down.a, grad_low, None, scaled_act, *routing, False, False)

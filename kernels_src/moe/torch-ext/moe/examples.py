@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ._runtime import ExampleCall
+from ._runtime.formats import PackedWeight
 from ._runtime.gates import ClampedGate
 from .weight import Weight
 
@@ -40,6 +41,15 @@ def example_calls(device: torch.device, length: int = 333) -> Iterator[ExampleCa
         hidden, up, down, *routing = layer(dtype if tokens == 1 else torch.bfloat16, tokens)
         yield "moe_experts", (hidden, adapted(up, 5), adapted(down, 24), *routing), {"activation": gate}
     yield "transpose_experts", (torch.randn(3, length, inner, device=device, dtype=torch.bfloat16),), {}
+
+    width, inner = 160, 96  # Packed rows are multiples of 32.
+    hidden, _, down, *routing = layer(torch.bfloat16, length)
+    codes = torch.randint(256, (experts, 2 * inner, width // 2), device=device, dtype=torch.uint8)
+    exponents = torch.randint(120, 124, (experts, 2 * inner, width // 32), device=device, dtype=torch.uint8)
+    scales = torch.rand(experts, 2, 1, device=device) + 0.5
+    in_fp4 = PackedWeight("mxfp4", codes, exponents, (1, 32))
+    in_fp8 = PackedWeight("fp8", down.to(torch.float8_e4m3fn), scales, (128, 128))
+    yield "moe_experts", (hidden, in_fp4, in_fp8, *routing), {}
 
 
 def _tanh_gate(pre: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import native
+from ._runtime.formats import is_packed
 from .kept import PLAIN_TENSORS, kept_copy
 from .padding import Padding
 
@@ -15,7 +16,7 @@ class _Form(NamedTuple):
     padding: Padding | None
 
 
-def is_misaligned(weight: Tensor) -> bool:
+def is_misaligned(weight: Any) -> bool:
     """Whether `weights_of` in operands.h would copy it. A broadcast weight is left to it: a copy would be larger."""
     if type(weight) not in PLAIN_TENSORS:
         return False
@@ -28,8 +29,10 @@ def is_misaligned(weight: Tensor) -> bool:
     return experts * rows * columns != 0
 
 
-def prepared(weight: Tensor, dtype: torch.dtype, padding: Padding | None = None) -> Tensor:
+def prepared(weight: Any, dtype: torch.dtype, padding: Padding | None = None) -> Any:
     """The weight in this dtype and with this padding. A copy that is kept for later calls is aligned too."""
+    if is_packed(weight):
+        return weight
     form = _Form(dtype, padding)
     if torch.compiler.is_dynamo_compiling():
         return _converted(weight, form)

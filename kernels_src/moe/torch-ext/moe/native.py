@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._runtime import DEVICE_TYPE, native_op
+from ._runtime.formats import operand_shape
 
 DTYPES = (torch.bfloat16, torch.float16 if DEVICE_TYPE == "cuda" else torch.float32)
 WIDTH_STEP = 8 if DEVICE_TYPE == "cuda" else 1  # they take widths that are multiples of this
@@ -26,19 +27,24 @@ def route(top_k_index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return _routing(top_k_index, experts)
 
 
+def _outputs(weight: Tensor, scales: Any, global_scale: Any, packing: Any, *_: object) -> int:
+    return operand_shape(weight, packing)[1]
+
+
 def _low(like: Tensor, rows: int, a: Tensor | None) -> Tensor | None:
     return None if a is None else like.new_empty(rows, (a.shape[1] + _ROW_ALIGN - 1) // _ROW_ALIGN * _ROW_ALIGN)
 
 
 @native_op
-def up(hidden: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, *rest: Any) -> tuple[Tensor, Any]:
-    rows = rest[-2].shape[0]
-    return hidden.new_empty(rows, weight.shape[1]), _low(hidden, rows, a)
+def up(hidden: Tensor, *rest: Any) -> tuple[Tensor, Any]:
+    rows, a = rest[-2].shape[0], rest[5]
+    return hidden.new_empty(rows, _outputs(*rest)), _low(hidden, rows, a)
 
 
 @native_op
-def down(act: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, *rest: Any) -> tuple[Tensor, Any]:
-    return act.new_empty(rest[-1].shape[0], weight.shape[1]), _low(act, act.shape[0], a)
+def down(act: Tensor, *rest: Any) -> tuple[Tensor, Any]:
+    tokens, a = rest[-1].shape[0], rest[5]
+    return act.new_empty(tokens, _outputs(*rest)), _low(act, act.shape[0], a)
 
 
 @native_op
@@ -56,10 +62,10 @@ def experts_with_pre(hidden: Tensor, up_proj: Tensor, down_proj: Tensor, top_k_i
 
 
 @native_op
-def down_backward(grad_out: Tensor, weight: Tensor, a: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
-    pre, scores = rest[2:4]
+def down_backward(grad_out: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+    a, _, _, pre, scores = rest[4:9]
     rows, grad_scores = pre.shape[0], scores.new_empty(scores.shape, dtype=torch.float32)
-    return pre.new_empty(pre.shape), pre.new_empty(rows, weight.shape[1]), grad_scores, _low(pre, rows, a)
+    return pre.new_empty(pre.shape), pre.new_empty(rows, _outputs(*rest)), grad_scores, _low(pre, rows, a)
 
 
 @native_op

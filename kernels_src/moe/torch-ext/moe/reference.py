@@ -1,12 +1,17 @@
 """The ops in plain PyTorch, for any device and dtype. The public functions have checked the arguments."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._runtime import read_values
+from ._runtime.formats import PackedWeight, is_packed, unpacked
 from ._runtime.gates import Activation, apply_gate
-from .weight import Weight
+from .weight import Weight, parts_of
+
+_Plain = tuple[Tensor, Tensor | None, Tensor | None, float]  # a Weight whose data is not packed
 
 
 def transpose_experts(weight: Tensor) -> Tensor:
@@ -15,8 +20,8 @@ def transpose_experts(weight: Tensor) -> Tensor:
 
 def moe_experts(
     hidden: Tensor,
-    up_proj: Tensor | Weight,
-    down_proj: Tensor | Weight,
+    up_proj: Tensor | PackedWeight | Weight,
+    down_proj: Tensor | PackedWeight | Weight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -27,8 +32,8 @@ def moe_experts(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     top_k, width = top_k_index.shape[1], hidden.shape[1]
-    up, down = (Weight(one) if isinstance(one, Tensor) else one for one in (up_proj, down_proj))
-    routed = _Routed(top_k_index.flatten(), up.data.shape[0])
+    up, down = _plain(up_proj, hidden.dtype), _plain(down_proj, hidden.dtype)
+    routed = _Routed(top_k_index.flatten(), up[0].shape[0])
     rows = routed.spread(hidden[:, None].expand(-1, top_k, -1).reshape(-1, width))
     rows = apply_gate(routed.linear(rows, up, up_bias), activation, gated, interleaved)
     slots = routed.collect(routed.linear(rows, down, down_bias))
@@ -37,8 +42,14 @@ def moe_experts(
 
 def project(slots: Tensor, ids: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Each slot through the expert that its id names: [slots, in] -> [slots, out]."""
-    routed = _Routed(ids, weight.data.shape[0])
-    return routed.collect(routed.linear(routed.spread(slots), weight, bias))
+    plain = _plain(weight, slots.dtype)
+    routed = _Routed(ids, plain[0].shape[0])
+    return routed.collect(routed.linear(routed.spread(slots), plain, bias))
+
+
+def _plain(weight: Any, dtype: torch.dtype) -> _Plain:
+    data, a, b, scale = parts_of(weight)
+    return unpacked(data, dtype) if is_packed(data) else data, a, b, scale
 
 
 def combine(slots: Tensor, scores: Tensor) -> Tensor:
@@ -64,7 +75,7 @@ class _Routed:
         rows = slots.new_zeros(self.layout.rows, slots.shape[1])
         return rows.index_copy(0, self.layout.slot_row, torch.where(self.chosen, slots, 0))
 
-    def linear(self, rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    def linear(self, rows: Tensor, weight: _Plain, bias: Tensor | None) -> Tensor:
         data, a, b, scale = weight
         out = self.layout.linear(rows, data, bias)
         if a is None or b is None:

@@ -21,7 +21,7 @@ struct Tile {
 
 int64_t parts_of(const Conv& conv, int length) { return int64_t{conv.batch} * ceil_div(length, kTileTokens); }
 
-// Covers the first `length` tokens of each row.
+// Calls body(tile, taps) for the first `length` tokens of each row.
 template <class Body>
 void for_each_tile(const Conv& conv, int length, const Body& body) {
   const int64_t strips = ceil_div(conv.channels, kStrip), tiles = ceil_div(length, kTileTokens);
@@ -29,8 +29,9 @@ void for_each_tile(const Conv& conv, int length, const Body& body) {
   hk::cpu::parallel_tasks(parts_of(conv, length) * strips, threads, [&](int64_t task, int) {
     const int64_t part = task / strips;
     const int row = part / tiles, first = part % tiles * kTileTokens, channel = task % strips * kStrip;
-    body(Tile{row, first, std::min(first + kTileTokens, length), channel, std::min(kStrip, conv.channels - channel),
-              part});
+    const Tile tile{
+        row, first, std::min(first + kTileTokens, length), channel, std::min(kStrip, conv.channels - channel), part};
+    with_taps(conv, [&](auto taps) { body(tile, taps); });
   });
 }
 
@@ -42,19 +43,22 @@ void prepare_result(const Conv& conv, void* result) {
 
 void forward(Context&, const Conv& conv, void* y) {
   prepare_result(conv, y);
-  for_each_tile(conv, conv.length, [&](const Tile& tile) { HK_SIMD_CALL(forward_tile(conv, tile, y)); });
+  for_each_tile(conv, conv.length,
+                [&](const Tile& tile, auto taps) { HK_SIMD_CALL(forward_tile<taps>(conv, tile, y)); });
 }
 
 void resume(Context&, const Conv& conv, const State& state, void* y) {
-  for_each_tile(conv, kTaps, [&](const Tile& tile) { HK_SIMD_CALL(resume_tile(conv, state, tile, y)); });
+  for_each_tile(conv, conv.taps(),
+                [&](const Tile& tile, auto taps) { HK_SIMD_CALL(resume_tile<taps>(conv, state, tile, y)); });
 }
 
 ParameterParts backward(Context& context, const Conv& conv, const View& grad_y, void* grad_x) {
   const int64_t count = parts_of(conv, conv.length);
   float* parts = context.scratch<float>(count * conv.channels * (conv.width + 1));
   prepare_result(conv, grad_x);
-  for_each_tile(conv, conv.length,
-                [&](const Tile& tile) { HK_SIMD_CALL(backward_tile(conv, grad_y, tile, grad_x, parts)); });
+  for_each_tile(conv, conv.length, [&](const Tile& tile, auto taps) {
+    HK_SIMD_CALL(backward_tile<taps>(conv, grad_y, tile, grad_x, parts));
+  });
   return {parts, count};
 }
 

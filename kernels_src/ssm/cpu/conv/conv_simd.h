@@ -14,11 +14,11 @@ HK_INLINE void for_each_vector(int count, const Body& body) {
   if (channel < count) body(channel, count - channel);
 }
 
-// The compiler turns the loop into shuffles if it knows the steps, and filters and states mostly have kTaps columns.
+// The compiler turns the loop into shuffles if it knows the steps, and filters and states mostly have kFewTaps columns.
 template <class T>
 HK_INLINE void copy_strided(T* __restrict to, int64_t to_step, const T* __restrict from, int64_t from_step, int count) {
-  if (to_step == 1 && from_step == kTaps) {
-    for (int i = 0; i < count; ++i) std::memcpy(to + i, from + int64_t{i} * kTaps, sizeof(T));
+  if (to_step == 1 && from_step == kFewTaps) {
+    for (int i = 0; i < count; ++i) std::memcpy(to + i, from + int64_t{i} * kFewTaps, sizeof(T));
   } else {
 #pragma GCC unroll 8
     for (int i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
@@ -54,6 +54,7 @@ struct Strip {
   }
 };
 
+template <int kTaps>
 struct Filter {
   Strip taps[kTaps] = {}, bias = {};
 
@@ -92,7 +93,7 @@ HK_INLINE void prefetch(const T* data, int64_t stride) {
 }
 
 // The strip's inputs under each tap.
-template <class T>
+template <class T, int kTaps>
 struct Window {
   const T* rows[kTaps];
   int64_t stride = 0;
@@ -100,22 +101,22 @@ struct Window {
   HK_INLINE void read(Floats (&values)[kTaps], int channel, int lanes) const {
     HK_UNROLL
     for (int k = 0; k < kTaps; ++k) values[k] = load(rows[k] + channel, lanes);
-    prefetch(rows[kHistory] + channel, stride);
+    prefetch(rows[kTaps - 1] + channel, stride);
   }
 };
 
-template <class T>
-HK_INLINE Window<T> window_at(const Conv& conv, const Tile& tile, const Span& span, int token) {
-  Window<T> window{{}, conv.x.strides[1]};
-  for (int k = 0, t = token - kHistory; k < kTaps; ++k, ++t) {
+template <class T, int kTaps>
+HK_INLINE Window<T, kTaps> window_at(const Conv& conv, const Tile& tile, const Span& span, int token) {
+  Window<T, kTaps> window{{}, conv.x.strides[1]};
+  for (int k = 0, t = token - (kTaps - 1); k < kTaps; ++k, ++t) {
     const bool seen = k >= conv.first_tap() && t >= span.begin && t < span.end;
     window.rows[k] = seen ? static_cast<const T*>(conv.x.data) + offset_of(conv.x, tile, t) : kZeros<T>;
   }
   return window;
 }
 
-template <class T, class Result>
-HK_INLINE void filter_row(Result* y, const Filter& filter, const Window<T> window, int count, bool silu) {
+template <class T, class Result, int kTaps>
+HK_INLINE void filter_row(Result* y, const Filter<kTaps>& filter, const Window<T, kTaps> window, int count, bool silu) {
   for_each_vector(count, [&](int c, int lanes) HK_LAMBDA {
     Floats values[kTaps];
     window.read(values, c, lanes);
@@ -138,19 +139,23 @@ HK_INLINE void for_each_span(const Conv& conv, const Tile& tile, void* result, c
   }
 }
 
+template <int kTaps>
 void forward_tile(const Conv& conv, const Tile& tile, void* y) {
-  const Filter filter(conv, tile);
+  const Filter<kTaps> filter(conv, tile);
   with_type(conv.x.dtype, [&](auto type) {
     using T = decltype(type);
     for_each_span<T>(conv, tile, y, [&](const Span& span, int first, int last) {
       for (int t = first; t < last; ++t) {
-        filter_row(dense_row<T>(y, conv, tile, t), filter, window_at<T>(conv, tile, span, t), tile.count, conv.silu);
+        filter_row(dense_row<T>(y, conv, tile, t), filter, window_at<T, kTaps>(conv, tile, span, t), tile.count,
+                   conv.silu);
       }
     });
   });
 }
 
+template <int kTaps>
 void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y) {
+  constexpr int kHistory = kTaps - 1;
   const int64_t* strides = state.view.strides;
   const auto slot_offset = [&](int slot) {
     return tile.row * strides[0] + tile.channel * strides[1] + slot * strides[2];
@@ -163,11 +168,11 @@ void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y
 
   const Span first = conv.span_at(tile.row, 0);
   const int tokens = first.used ? std::min(first.end, kTaps) : 0;
-  const Filter filter(conv, tile);
+  const Filter<kTaps> filter(conv, tile);
   Strip inputs[kHistory + kTaps];
   for (int t = 1 - conv.width; t < tokens; ++t) read(inputs[kHistory + t], t);
   for (int t = 0; t < tokens; ++t) {
-    Window<float> window;
+    Window<float, kTaps> window;
     for (int k = 0; k < kTaps; ++k) window.rows[k] = k < conv.first_tap() ? kZeros<float> : inputs[t + k].values;
     with_type(conv.x.dtype, [&](auto type) {
       filter_row(dense_row<decltype(type)>(y, conv, tile, t), filter, window, tile.count, conv.silu);
@@ -185,9 +190,9 @@ void resume_tile(const Conv& conv, const State& state, const Tile& tile, void* y
 }
 
 // The gradient before the activation, and its terms of the parameters' gradients if `sums` is given.
-template <class T>
-HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, int64_t stride, const Filter& filter,
-                                  const Window<T> window, int count, bool silu) {
+template <class T, int kTaps>
+HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, int64_t stride,
+                                  const Filter<kTaps>& filter, const Window<T, kTaps> window, int count, bool silu) {
   for_each_vector(count, [&](int c, int lanes) HK_LAMBDA {
     Floats values[kTaps], value = load(grad_y + c, lanes);
     window.read(values, c, lanes);
@@ -204,8 +209,10 @@ HK_INLINE void through_activation(Strip& grad, Strip* sums, const T* grad_y, int
   });
 }
 
+template <int kTaps>
 void backward_tile(const Conv& conv, const View& grad_y, const Tile& tile, void* grad_x, float* parts) {
-  const Filter filter(conv, tile);
+  constexpr int kHistory = kTaps - 1;
+  const Filter<kTaps> filter(conv, tile);
   const int count = tile.count;
   Strip sums[kTaps + 1] = {}, grads[kTaps];  // the latter of the latest tokens, in a ring
   with_type(conv.x.dtype, [&](auto type) {
@@ -215,12 +222,12 @@ void backward_tile(const Conv& conv, const View& grad_y, const Tile& tile, void*
       for (int t = first; t < last + kHistory; ++t) {
         if (t < span.end) {
           const T* incoming = static_cast<const T*>(grad_y.data) + offset_of(grad_y, tile, t);
-          const Window<T> window = window_at<T>(conv, tile, span, t);
+          const Window<T, kTaps> window = window_at<T, kTaps>(conv, tile, span, t);
           through_activation(grads[t % kTaps], t < last ? sums : nullptr, incoming, grad_y.strides[1], filter, window,
                              count, conv.silu);
         }
         if (t - kHistory < first) continue;
-        Window<float> later;
+        Window<float, kTaps> later;
         for (int k = 0; k < kTaps; ++k) {
           later.rows[k] = k >= conv.first_tap() && t - k < span.end ? grads[(t - k) % kTaps].values : kZeros<float>;
         }

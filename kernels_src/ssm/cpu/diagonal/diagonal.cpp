@@ -1,10 +1,10 @@
 // The diagonal scan. A task takes a strip of columns through one piece of one sequence.
 #include "diagonal/diagonal.h"
 
+#include "common/cpu/flush_to_zero.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/simd.h"
-#include "cpu/flush_to_zero.h"
 
 namespace hk::ssm {
 namespace {
@@ -31,7 +31,7 @@ void diagonal_pass(Context&, const DiagonalPass& pass) {
   const int64_t strips = strips_of(pass), floats = pass.batch * pass.steps * row_floats(pass);
   if (pass.out) hk::cpu::prefer_huge_pages(pass.out, floats * sizeof(float));
   hk::cpu::parallel_tasks(pass.batch * pass.pieces * strips, hk::cpu::threads_for(floats), [&](int64_t task, int) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const cpu::FlushToZero flush;
     const int64_t first = task % strips * kStripFloats, piece = task / strips % pass.pieces;
     const int64_t sequence = task / strips / pass.pieces;
     if (pass.complex) {

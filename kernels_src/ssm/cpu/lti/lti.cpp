@@ -1,8 +1,8 @@
 // The time-invariant scan's passes. A task takes a group of one head's rows through their steps, a row to a lane.
+#include "common/cpu/flush_to_zero.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/simd.h"
-#include "cpu/flush_to_zero.h"
 #include "lti/passes.h"
 
 namespace hk::ssm {
@@ -21,7 +21,7 @@ void run_tasks(Context& context, const LtiSweep& sweep, int64_t tasks, int64_t v
   const int threads = std::min<int64_t>(hk::cpu::threads_for(work), tasks);
   float* memory = context.scratch<float>(threads * vectors * kGroupRows);
   hk::cpu::parallel_tasks(tasks, threads, [&](int64_t task, int thread) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const cpu::FlushToZero flush;
     body(task, memory + thread * vectors * kGroupRows);
   });
 }

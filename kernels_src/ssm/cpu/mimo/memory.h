@@ -5,10 +5,10 @@
 
 #include <cmath>
 
+#include "common/cpu/flush_to_zero.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/simd.h"
-#include "cpu/flush_to_zero.h"
 #include "mimo/mimo.h"
 
 namespace hk::ssm::mimo_cpu {

@@ -76,7 +76,7 @@ void scan(Context& context, const Scan& scan, const float* first, void* y, float
   const Pool<Block> blocks(context, s, threads);
   ::hk::cpu::prefer_huge_pages(y, s.batch * s.length * s.heads * s.width * size_of(scan.dtype));
   parallel_tasks(s.batch * s.heads, threads, [&](int64_t task, int thread) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const cpu::FlushToZero flush;
     HK_SIMD_CALL(scan_head(scan, blocks[thread], task / s.heads, task % s.heads, first, y, last, checkpoints));
   });
 }
@@ -99,13 +99,13 @@ void scan_backward(Context& context, const Scan& scan, const float* checkpoints,
     for (int64_t begin = (s.length - 1) / interval * interval; begin >= 0; begin -= interval) {
       const int64_t count = std::min(interval, s.length - begin), parts = ceil_div(count, kTokensPerSum);
       parallel_tasks(present * members, threads, [&](int64_t slot, int thread) {
-        [[maybe_unused]] const FlushToZero flush;
+        [[maybe_unused]] const cpu::FlushToZero flush;
         const int64_t unit = base * members + slot;
         const Place place{unit / s.heads, unit % s.heads, begin, count};
         HK_SIMD_CALL(block_backward(pass, blocks[thread], carries[slot], totals[unit], place));
       });
       parallel_tasks(present * parts, threads, [&](int64_t task, int) {
-        [[maybe_unused]] const FlushToZero flush;
+        [[maybe_unused]] const cpu::FlushToZero flush;
         const int64_t group = base + task / parts, from = task % parts * kTokensPerSum;
         HK_SIMD_CALL(sum_heads(pass, carries, task / parts * members, group / s.groups, group % s.groups, begin, from,
                                std::min(count, from + kTokensPerSum)));
@@ -113,7 +113,7 @@ void scan_backward(Context& context, const Scan& scan, const float* checkpoints,
     }
   }
   parallel_tasks(s.heads, threads, [&](int64_t head, int) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const cpu::FlushToZero flush;
     sum_over_batch(s, totals, grads.per_head, head);
   });
 }

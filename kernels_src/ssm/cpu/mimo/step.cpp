@@ -20,7 +20,7 @@ void step(Context& context, const Step& step, const StepState& state, void* y) {
   const int threads = ::hk::cpu::threads_for(s.batch * s.heads * s.width * s.states);
   const Pool<StepBlock> blocks(context, s, threads);
   ::hk::cpu::parallel_tasks(s.batch * s.heads, threads, [&](int64_t task, int thread) {
-    [[maybe_unused]] const FlushToZero flush;
+    [[maybe_unused]] const cpu::FlushToZero flush;
     HK_SIMD_CALL(step_head(step, state, blocks[thread], y, task / s.heads, task % s.heads));
   });
 }

@@ -48,8 +48,9 @@ struct Channels {
 };
 
 // The values of the latest tokens, the oldest first. In an unrolled loop, a push only renames registers.
-template <class Values>
+template <class Values, int kTaps>
 struct Window {
+  static constexpr int kHistory = kTaps - 1;
   Values tokens[kTaps] = {};
 
   __device__ __forceinline__ void push(const Values& latest) {
@@ -59,12 +60,13 @@ struct Window {
   }
 };
 
-template <class Values>
+template <class Values, int kTaps>
 struct Filter {
+  static constexpr int kHistory = kTaps - 1;
   Values taps[kTaps], bias;
   int first_tap;
 
-  __device__ __forceinline__ Filter(const Conv& conv, int channel) : first_tap(conv.first_tap()) {
+  __device__ __forceinline__ Filter(const Conv& conv, int channel) : first_tap(kTaps - conv.width) {
     const View& weight = conv.weight;
     const View offsets = conv.bias.data ? conv.bias : weight;  // a load that is ignored costs less than a branch
 #pragma unroll
@@ -80,7 +82,7 @@ struct Filter {
   }
 
   // Before the activation. A missing tap is skipped, since a weight of zero would let a NaN through.
-  __device__ __forceinline__ Values apply(const Window<Values>& inputs) const {
+  __device__ __forceinline__ Values apply(const Window<Values, kTaps>& inputs) const {
     Values sum = bias;
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) add_tap(sum, k, inputs.tokens[k]);
@@ -88,7 +90,7 @@ struct Filter {
   }
 
   // The gradient of the input at the window's oldest token.
-  __device__ __forceinline__ Values apply_transposed(const Window<Values>& grads) const {
+  __device__ __forceinline__ Values apply_transposed(const Window<Values, kTaps>& grads) const {
     Values sum = {};
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) add_tap(sum, k, grads.tokens[kHistory - k]);

@@ -71,17 +71,19 @@ struct Place {
   }
 };
 
-template <class Values>
-__global__ void __launch_bounds__(kThreads, 6) forward_kernel(Conv conv, Tiling tiling, void* y) {
+template <class Values, int kTaps>
+__global__ void __launch_bounds__(kThreads, kTaps == kFewTaps ? 6 : 4)
+    forward_kernel(Conv conv, Tiling tiling, void* y) {
+  constexpr int kHistory = kTaps - 1;
   const Place<Values> place(conv, tiling);
   follow_previous_kernel();
   if (!place.exists) return;
 
-  const Filter<Values> filter(conv, place.channel);
+  const Filter<Values, kTaps> filter(conv, place.channel);
   place.for_each_span(conv, y, [&](const Span& span, Range own, auto result) {
     const Range seen{span.begin, own.end};
     auto x = place.column(conv.x).from(own.begin - kHistory), out = result.from(own.begin - kHistory);
-    Window<Values> inputs;
+    Window<Values, kTaps> inputs;
 #pragma unroll 1
     for (int start = own.begin - kHistory; start < own.end; start += kBatch) {
       typename Values::Bits batch[kBatch];
@@ -108,12 +110,12 @@ __device__ __forceinline__ Values through_silu(Values grad, const Values& sum) {
 }
 
 // A thread's terms of the gradients of the taps and the bias.
-template <class Values>
+template <class Values, int kTaps>
 struct ParameterSums {
   static constexpr int kRows = kTaps + 1;
   Values rows[kRows] = {};
 
-  __device__ __forceinline__ void add(const Values& grad, const Window<Values>& inputs) {
+  __device__ __forceinline__ void add(const Values& grad, const Window<Values, kTaps>& inputs) {
 #pragma unroll
     for (int c = 0; c < Values::kCount; ++c) {
 #pragma unroll
@@ -139,22 +141,23 @@ struct ParameterSums {
   }
 };
 
-template <class Values>
-__global__ void __launch_bounds__(kThreads, 3)
+template <class Values, int kTaps>
+__global__ void __launch_bounds__(kThreads, kTaps == kFewTaps ? 3 : 2)
     backward_kernel(Conv conv, Tiling tiling, View grad_y, void* grad_x, float* parts) {
+  constexpr int kHistory = kTaps - 1;
   const Place<Values> place(conv, tiling);
-  ParameterSums<Values> sums;
+  ParameterSums<Values, kTaps> sums;
   follow_previous_kernel();
 
   if (place.exists) {
-    const Filter<Values> filter(conv, place.channel);
+    const Filter<Values, kTaps> filter(conv, place.channel);
     place.for_each_span(conv, grad_x, [&](const Span& span, Range own, auto result) {
       // An input's gradient is complete kHistory tokens later.
       const Range seen{span.begin, min(own.end + kHistory, span.end)};
       const int first = own.begin - kHistory;
       auto x = place.column(conv.x).from(first), incoming = place.column(grad_y).from(first);
       auto out = result.from(first - kHistory);
-      Window<Values> inputs, grads;
+      Window<Values, kTaps> inputs, grads;
 #pragma unroll 1
       for (int start = first; start < own.end + kHistory; start += kBatch) {
         typename Values::Bits x_batch[kBatch], grad_batch[kBatch];
@@ -184,36 +187,39 @@ bool is_wide(const Conv& conv, const View& view) {
   return (reinterpret_cast<uintptr_t>(view.data) | values * size_of(view.dtype)) % sizeof(uint2) == 0;
 }
 
-// Calls function(Values{}) with a thread's Channels.
+// Calls function(Values{}, taps) with a thread's Channels.
 template <class Function>
-void with_channels(Dtype dtype, bool wide, const Function& function) {
+void with_channels(const Conv& conv, bool wide, const Function& function) {
   const auto with_type = [&](auto type) {
     using T = decltype(type);
-    wide ? function(Channels<T, true>{}) : function(Channels<T, false>{});
+    with_taps(conv,
+              [&](auto taps) { wide ? function(Channels<T, true>{}, taps) : function(Channels<T, false>{}, taps); });
   };
-  dtype == Dtype::kFloat32 ? with_type(float{}) : with_half_type(dtype, with_type);
+  conv.x.dtype == Dtype::kFloat32 ? with_type(float{}) : with_half_type(conv.x.dtype, with_type);
 }
 
 }  // namespace
 
 void forward(Context& context, const Conv& conv, void* y) {
   const Launcher launch(context);
-  with_channels(conv.x.dtype, is_wide(conv, conv.x), [&](auto values) {
+  with_channels(conv, is_wide(conv, conv.x), [&](auto values, auto taps) {
     using Values = decltype(values);
-    const Tiling tiling(conv, Values::kCount, kHistory, launch.multiprocessors);
-    launch(forward_kernel<Values>, {tiling.blocks(conv), kThreads}, conv, tiling, y);
+    constexpr int kTaps = decltype(taps)::value;
+    const Tiling tiling(conv, Values::kCount, kTaps - 1, launch.multiprocessors);
+    launch(forward_kernel<Values, kTaps>, {tiling.blocks(conv), kThreads}, conv, tiling, y);
   });
 }
 
 ParameterParts backward(Context& context, const Conv& conv, const View& grad_y, void* grad_x) {
   const Launcher launch(context);
   ParameterParts parts;
-  with_channels(conv.x.dtype, is_wide(conv, conv.x) && is_wide(conv, grad_y), [&](auto values) {
+  with_channels(conv, is_wide(conv, conv.x) && is_wide(conv, grad_y), [&](auto values, auto taps) {
     using Values = decltype(values);
-    const Tiling tiling(conv, Values::kCount, 2 * kHistory, launch.multiprocessors);
+    constexpr int kTaps = decltype(taps)::value;
+    const Tiling tiling(conv, Values::kCount, 2 * (kTaps - 1), launch.multiprocessors);
     parts.count = tiling.parts(conv);
     parts.data = context.scratch<float>(parts.count * conv.channels * (conv.width + 1));
-    launch(backward_kernel<Values>, {tiling.blocks(conv), kThreads}, conv, tiling, grad_y, grad_x, parts.data);
+    launch(backward_kernel<Values, kTaps>, {tiling.blocks(conv), kThreads}, conv, tiling, grad_y, grad_x, parts.data);
   });
   return parts;
 }

@@ -8,7 +8,9 @@ namespace {
 constexpr int kThreads = 128;
 using Value = Channels<float, false>;
 
+template <int kTaps>
 __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state, void* y) {
+  constexpr int kHistory = kTaps - 1;
   const unsigned strips = ceil_div(conv.channels, kThreads);
   const int row = blockIdx.x / strips, channel = blockIdx.x % strips * kThreads + threadIdx.x;
   follow_previous_kernel();
@@ -29,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
 
   const Span first = conv.span_at(row, 0), last = conv.last_span(row);
   const int tokens = first.used ? first.end : 0;
-  const Filter<Value> filter(conv, channel);
+  const Filter<Value, kTaps> filter(conv, channel);
   float inputs[kHistory + kTaps];
 #pragma unroll
   for (int t = -kHistory; t < kTaps; ++t) inputs[kHistory + t] = input(t, t > -conv.width && t < tokens);
@@ -49,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
     }
   }
 
-  Window<Value> window;
+  Window<Value, kTaps> window;
 #pragma unroll
   for (int t = -kHistory; t < kTaps; ++t) {
     if (t >= tokens) break;
@@ -63,7 +65,8 @@ __global__ void __launch_bounds__(kThreads) resume_kernel(Conv conv, State state
 
 void resume(Context& context, const Conv& conv, const State& state, void* y) {
   const Launcher launch(context);
-  launch(resume_kernel, {int64_t{conv.batch} * ceil_div(conv.channels, kThreads), kThreads}, conv, state, y);
+  const int64_t blocks = int64_t{conv.batch} * ceil_div(conv.channels, kThreads);
+  with_taps(conv, [&](auto taps) { launch(resume_kernel<decltype(taps)::value>, {blocks, kThreads}, conv, state, y); });
 }
 
 }  // namespace hk::ssm::conv

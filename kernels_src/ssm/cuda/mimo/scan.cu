@@ -48,7 +48,7 @@ Problem problem_of(const Launcher& launch, const Scan& scan) {
                   scan.per_token,
                   scan.per_head,
                   scan.phases};
-  if (launch.sm90a && problem.is_usual()) problem.b_map = map_of(scan.b, s), problem.c_map = map_of(scan.c, s);
+  if (launch.wgmma && problem.is_usual()) problem.b_map = map_of(scan.b, s), problem.c_map = map_of(scan.c, s);
   return problem;
 }
 

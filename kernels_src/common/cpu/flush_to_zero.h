@@ -5,7 +5,7 @@
 #include <xmmintrin.h>
 #endif
 
-namespace hk::ssm {
+namespace hk::cpu {
 
 // While this lives, the thread's subnormal results become zero.
 class FlushToZero {
@@ -19,4 +19,4 @@ class FlushToZero {
 #endif
 };
 
-}  // namespace hk::ssm
+}  // namespace hk::cpu

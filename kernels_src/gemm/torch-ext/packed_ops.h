@@ -1,0 +1,38 @@
+// Linear layers whose weights are packed, on tensors.
+#pragma once
+
+#include "common/torch/formats.h"
+#include "packed.h"
+
+namespace hk::gemm::ops {
+
+inline Tensor packed_linear(const Tensor& x, const Tensor& codes, const MaybeTensor& scales,
+                            const MaybeTensor& global_scale, const MaybeNumbers& packing, const MaybeTensor& bias) {
+  Call call(x);
+  const PackedWeights weight = packed_of(call, codes, {scales, global_scale, packing}, false);
+  const int64_t rows = sizes_of(x, "x", 2)[0];
+  call.check(x, "x", {rows, weight.cols}, x.scalar_type());
+  HK_CHECK(rows <= kMostPackedRows, "expected x with at most ", kMostPackedRows, " rows, got ", rows);
+  const Dtype dtype = dtype_of(x, "x");
+  HK_CHECK(dtype != (kOnCuda ? Dtype::kFloat32 : Dtype::kFloat16), "expected x in bfloat16 or ",
+           kOnCuda ? "float16" : "float32", ", got ", toString(x.scalar_type()));
+  if (bias) call.check(*bias, "bias", {weight.rows}, x.scalar_type());
+  const Tensor out = call.empty({rows, weight.rows}, x.scalar_type());
+  gemm::packed_linear(call,
+                      {dtype, call.aligned(x), int(rows), weight, bias ? call.dense(*bias) : nullptr, out.data_ptr()});
+  return out;
+}
+
+// The codes are a stack. dtype counts as Dtype does.
+inline Tensor unpack(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor& global_scale,
+                     const MaybeNumbers& packing, int64_t dtype) {
+  constexpr ScalarType kDtypes[] = {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half};
+  Call call(codes);
+  const PackedWeights weights = packed_of(call, codes, {scales, global_scale, packing}, true);
+  HK_CHECK(dtype >= 0 && dtype < 3, "expected a dtype from 0 to 2, got ", dtype);
+  const Tensor out = call.empty({codes.size(0), weights.rows, weights.cols}, kDtypes[dtype]);
+  gemm::unpack(call, weights, codes.size(0), Dtype(dtype), out.data_ptr());
+  return out;
+}
+
+}  // namespace hk::gemm::ops
