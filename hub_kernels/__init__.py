@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from . import models, ops
     from .errors import FallbackWarning, KernelError
     from .integrations import disable, enable, report
+    from .integrations.packed.config import PackedConfig
     from .loader import explain, get_kernel, has_kernel, loaded
 
 __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "KernelError",
+    "PackedConfig",
     "disable",
     "enable",
     "explain",
@@ -31,6 +33,7 @@ _SUBPACKAGES = ("models", "ops")
 _HOMES = {
     "FallbackWarning": "errors",
     "KernelError": "errors",
+    "PackedConfig": "integrations.packed.config",
     "disable": "integrations",
     "enable": "integrations",
     "explain": "loader",

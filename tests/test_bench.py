@@ -34,6 +34,7 @@ TINY = {
     "Sink attention": (1, 40, 8),
     "Mamba-2 scan": (1, 80, 4, 1),
     "Mamba-3 MIMO scan": (1, 40, 4, 4),
+    "Gated delta rule": (1, 40, 2),
     "Label scores": (16, 64, 304),
     "Label loss": (16, 64, 304),
     "Layer norm": (16, 64),

@@ -14,6 +14,7 @@ from hub_kernels.bench.model import Job, Options, Source, costs, measure, measur
 from hub_kernels.bench.model.costs import without_overlap
 from hub_kernels.bench.model.jobs import JOB_NAMES, USUAL_JOBS
 from hub_kernels.bench.model.lora import with_lora
+from hub_kernels.bench.report import figure
 from hub_kernels.bench.worker import Worker, _call
 from hub_kernels.errors import KernelError
 from hub_kernels.integrations.moe import forward
@@ -210,12 +211,26 @@ def test_the_script_goes_on_after_a_model_that_fails(tmp_path, monkeypatch, caps
     (tmp_path / "empty.json").write_text("{}")
     models = ["tiny:generate@1x2", f"{tmp_path}/empty.json"]
     options = ["--tokens", "2", "--rounds", "1", "--device", "cpu", "--json", str(tmp_path / "out.json")]
-    monkeypatch.setattr(sys, "argv", ["whole_models.py", *reversed(models), *options])
+    monkeypatch.setattr(
+        sys, "argv", ["whole_models.py", *reversed(models), *options, "--plot", str(tmp_path / "out.svg")]
+    )
     with pytest.raises(SystemExit, match="True"):
         SCRIPT["main"]()
     failed, sound = json.loads((tmp_path / "out.json").read_text())["models"]
     assert "no model_type" in failed["error"] and sound["jobs"][0]["sides"]["ours"]["tokens"] == 2
     assert "generate, 1 x 2 tokens and 2 new" in capsys.readouterr().out
+    chart = (tmp_path / "out.svg").read_text()
+    assert ">tiny: generate<" in chart and f">{figure(sound['jobs'][0]['speedup'])}\N{MULTIPLICATION SIGN}<" in chart
+
+
+@pytest.mark.parametrize("kind", SCRIPT["FORMATS"])
+def test_a_packed_config_gets_random_packed_weights(in_process, kind):
+    source = Source("packed", CONFIG | {"quantization_config": SCRIPT["FORMATS"][kind], "num_hidden_layers": 1})
+    model = measure._model(source, Options(device="cpu"))
+    weight = model.model.layers[0].mlp.experts.down_proj
+    assert weight.format == kind and 0.01 < weight.float().std() < 0.04
+    for job in measured("generate@1x2+2", "lora@1x8", source=source):
+        assert not job.errors and job.agreement and job.speedup is None and "unpacks" in job.notes[-1]
 
 
 def test_a_kernel_that_starts_early_is_not_counted_while_it_waits():

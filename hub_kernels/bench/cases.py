@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..errors import KernelError
+from ..integrations.compat import undecorated
 from ..loader.importer import import_reference
 from ..loader.request import make_request
 from ..loader.search import Search
@@ -130,6 +131,25 @@ def _scan(random: Random, batch: int, length: int, heads: int, rank: int) -> Sid
     )
 
 
+def _delta_rule(random: Random, batch: int, length: int, heads: int) -> Sides:
+    """Qwen3.5's heads. transformers' loop gets q and k repeated, as its oldest layers give them."""
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    q, k, v = (random(batch, length, count, _STATES) for count in (heads // 2, heads // 2, heads))
+    g, beta = (random(batch, length, heads, dtype=torch.float32).sigmoid() * factor for factor in (-0.1, 1))
+    loop = undecorated(torch_chunk_gated_delta_rule)  # even if fla is installed
+
+    def stock() -> Tensor:
+        return loop(q.repeat_interleave(2, 2), k.repeat_interleave(2, 2), v, g, beta, use_qk_l2norm_in_kernel=True)[0]
+
+    return Sides(
+        f"{batch} x {length:,} tokens, {heads // 2} and {heads} heads of {_STATES}",
+        [q, k, v, g, beta],
+        partial(ops.gated_delta_rule, q, k, v, g, beta, normalize_qk=True),
+        {"transformers' loop": stock},
+    )
+
+
 def _classifier(random: Random, rows: int, width: int, labels: int) -> tuple[str, Tensor, Tensor]:
     return f"{rows} rows of {width}, {labels:,} labels", random(rows, width), random(labels, width).mul_(0.02)
 
@@ -173,6 +193,7 @@ CASES = [
     Case("attention", "Sink attention", _sink_attention, (1, 1024, 16), (1, 4096, 64)),
     Case("ssm", "Mamba-2 scan", _scan, (1, 2048, 24, 1), (4, 2048, 32, 1)),
     Case("ssm", "Mamba-3 MIMO scan", _scan, (1, 512, 24, 4), (4, 2048, 32, 4)),
+    Case("delta", "Gated delta rule", _delta_rule, (1, 1024, 16), (1, 8192, 32)),
     Case("gemm", "Label scores", _label_scores, *_LABELS),
     Case("gemm", "Label loss", _label_loss, *_LABELS),
     Case("rowwise", "Layer norm", _layer_norm, (4096, 768), (32_768, 4096)),

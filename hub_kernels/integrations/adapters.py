@@ -26,12 +26,16 @@ class Adapter(NamedTuple):
 # Where several recognise one layer, each gets the next in place of the stock `forward`.
 ADAPTERS = (
     Adapter("", ".packing.adapter"),
+    Adapter("", ".packed.adapter"),
     Adapter("attention", ".attention.adapter"),
     Adapter("moe", ".moe.forward"),
     Adapter("moe", ".moe.blocks", follows_name=True),
     Adapter("moe", ".lora.experts", follows_name=True),
     Adapter("mra", ".mra.adapter"),
     Adapter("ssm", ".ssm.adapter"),
+    Adapter("ssm", ".ssm.short_conv"),
+    Adapter("ssm", ".ssm.conv_calls"),
+    Adapter("delta", ".delta.adapter"),
     Adapter("gemm", ".loss.head"),
     Adapter("gemm", ".lora.linear"),
     Adapter("gemm", ".linear"),

@@ -23,23 +23,33 @@ REFUSALS = (TypeError, ValueError)  # what an op raises for arguments that stock
 
 # By kernel: an op of the oldest version that these adapters can use. A project may be locked to an older one.
 _NEEDED = {"rowwise": "rms_norm", "gemm": "linear_cross_entropy", "attention": "decode_attention"}
+_NEEDED |= {"ssm": "causal_conv1d", "delta": "gated_delta_rule"}
 _failures: dict[tuple[str, torch.device], str] = {}
 
 
 def native_for(layer: Any, x: Any, kernel: str = "rowwise") -> Any:
     """The kernel's package for the input `x`, or None."""
-    if not (reason := obstacle_for(x) or (_failures.get((kernel, x.device)) if _failures else "")):
-        try:
-            package = kernel_for(kernel, x.device)
-        except KernelError as error:
-            # Not even strict mode raises: a deployment that has only the other kernels needs none of this one.
-            reason = _failures[kernel, x.device] = f"{kernel} can't be loaded: {str(error).splitlines()[0]}"
-            warnings.warn(f"{kernel} can't be loaded, so its layers run stock code: {error}", FallbackWarning, 2)
-        else:
-            if not (reason := _flaw_of(package, kernel)):
-                return package
+    if not (reason := obstacle_for(x) or lack_of_build(kernel, x.device)):
+        return kernel_for(kernel, x.device)
     note_stock_call(layer, reason)
     return None
+
+
+def lack_of_build(kernel: str, device: torch.device) -> str:
+    """Why there is no native build that the adapters can use on this device, or ""."""
+    if _failures and (reason := _failures.get((kernel, device))):
+        return reason
+    try:
+        return _flaw_of(kernel_for(kernel, device), kernel)
+    except KernelError as error:
+        # Not even strict mode raises: a deployment that has only the other kernels needs none of this one.
+        reason = _failures[kernel, device] = f"{kernel} can't be loaded: {str(error).splitlines()[0]}"
+        warnings.warn(f"{kernel} can't be loaded, so its layers run stock code: {error}", FallbackWarning, 3)
+        return reason
+
+
+# Dynamo calls it for real, and the graph holds nothing of it.
+lack_of_build._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def obstacle_for(x: Any) -> str:

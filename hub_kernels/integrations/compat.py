@@ -84,8 +84,10 @@ def cache_name() -> str:
 
 
 def mixers_cache(cache: Any, keywords: dict[str, Any]) -> Any:
-    """Older releases pass a recurrent layer's cache as `cache_params`."""
-    return keywords.get("cache_params") if cache is None else cache
+    """Older releases pass a recurrent layer's cache under another name."""
+    if cache is None:
+        cache = keywords.get("cache_params")
+    return keywords.get("past_key_values") if cache is None else cache
 
 
 def count_token(cache: Any, layer: int) -> None:

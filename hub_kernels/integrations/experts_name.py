@@ -10,9 +10,9 @@ from typing import Any, Literal, Self
 
 from torch import nn
 
-from ..plain import is_plain_tensor
 from ._hooks import wrap
 from .compat import default_experts
+from .packed.tensor import is_readable
 
 OURS = "hub_kernels"
 
@@ -49,8 +49,8 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def is_quantised(experts: nn.Module) -> bool:
-    # A DTensor is a wrapper too, but the experts are called with its local part.
-    return not all(is_plain_tensor(getattr(weight, "_local_tensor", weight)) for weight in experts.parameters())
+    """By another library. A DTensor is a wrapper too, but the experts are called with its local part."""
+    return not all(is_readable(getattr(weight, "_local_tensor", weight)) for weight in experts.parameters())
 
 
 def name_of(experts: Any) -> str | None:

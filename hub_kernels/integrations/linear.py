@@ -8,6 +8,7 @@ from torch._C import _is_any_autocast_enabled
 
 from .calls import native_for
 from .generation import products
+from .packed.tensor import PackedTensor
 from .plans import Forward, Plan, note_stock_call
 
 IS_BFLOAT16_QUICK = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -19,7 +20,7 @@ _TENSORS = (nn.Parameter, Tensor)
 def recognise(module: nn.Module) -> Plan | None:
     if type(module) is not nn.Linear or module.in_features * module.out_features < _LEAST_WEIGHTS:
         return None
-    return Plan("gemm", _run, obstacle=_obstacle)
+    return None if type(module._parameters.get("weight")) is PackedTensor else Plan("gemm", _run, obstacle=_obstacle)
 
 
 def _obstacle(linear: Any) -> str:

@@ -35,6 +35,8 @@ class Plan:
             that asks `has_plan`. `report` calls it with the layer, and gets why the layer doesn't do so now, or "".
             Such a plan has a row of its own there, beside that of the layer's `forward`.
         method: what that row names after the layer's class, if the plan serves another method than `forward`.
+        also_needs: the other kernels that `run` calls, so that all are built side by side.
+        restarts: whether `run` keeps packed sequences apart in a recurrent layer, by `boundaries_for`.
     """
 
     kernel: str
@@ -48,6 +50,8 @@ class Plan:
     needs_build: bool = True
     obstacle: Callable[[Any], str] | None = None
     method: str = ""
+    also_needs: tuple[str, ...] = ()
+    restarts: bool = False
 
     def runs(self, module: nn.Module) -> bool:
         return self.run is not None if self.obstacle is None else not self.obstacle(module)
@@ -90,7 +94,8 @@ class Slot:
             return []
         slots = {one: slot for one in model.modules() if (slot := slot_of(one)) and not is_named_otherwise(one)}
         plans = (plan for one, slot in slots.items() for plan in slot.plans if plan.needs_build and plan.runs(one))
-        return sorted({plan.kernel for plan in plans if plan.kernel and (model.training or not plan.for_training)})
+        wanted = (plan for plan in plans if plan.kernel and (model.training or not plan.for_training))
+        return sorted({kernel for plan in wanted for kernel in (plan.kernel, *plan.also_needs)})
 
     def note(self, reason: str, kernel: str) -> bool:
         self.stock_calls[reason] = kernel

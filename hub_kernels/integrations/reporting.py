@@ -51,6 +51,7 @@ def _count(model: nn.Module, adapters: list[Adapter]) -> Counter[tuple[str, str 
         for plan, why in indirect:
             name = ".".join(filter(None, (type(module).__name__, plan.method)))
             counts[name, None if why else plan.kernel, why or _some_calls(module, plan.kernel)] += 1
+            covered.update(child for name, child in module.named_children() if name in plan.covers and not why)
         kernel, reason = _status(module, adapters)
         if kernel is not None and slot and slot.plan:
             covered.update(child for name, child in module.named_children() if name in slot.plan.covers)

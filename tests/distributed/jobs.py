@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -28,6 +29,7 @@ from hub_kernels.ops import _dispatch
 from ..harness import HUNG_SECONDS
 from ..integrations import causal, families, mamba2_models, mra_models
 from ..models.ssm import cases as mamba
+from ..packed import checkpoints
 from ..pages import DOCS, snippets
 
 RANKS, STEPS, RATE = 2, 2, 0.1
@@ -112,6 +114,22 @@ def lora(_, *, wrap):
     return results
 
 
+def packed_lora(folder):
+    """One process has the checkpoint's plain twin. Only DDP takes packed weights."""
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, folder / "int4" / "packed")
+    if not dist.is_initialized():
+        return ddp(with_lora(load.func(folder / "int4" / "twin"), ["q_proj"]), families.tokens(4))
+    with pytest.raises(NotImplementedError, match="FSDP2 can't shard packed weights"):
+        fsdp(load(), families.tokens(4))
+    options = {"distributed_config": DistributedConfig(**EXPERT_PARALLEL)}
+    with pytest.raises(ValueError, match="can't be split by a distributed_config"):
+        load.func(folder / "usual", quantization_config=hub_kernels.PackedConfig("int4"), **options)
+    model = with_lora(load(), ["q_proj"])
+    results = ddp(model, families.tokens(4))
+    assert_adapters_are_fused(model)
+    return results
+
+
 def assert_adapters_are_fused(model):
     rows = [row for row in hub_kernels.report(model) if row.layer == "ParamWrapper"]
     assert not dist.is_initialized() or [(row.kernel, row.reason) for row in rows] == [("moe", "")], rows
@@ -144,6 +162,7 @@ def stock_scan(_, *, wrap):
 
 def save_checkpoints(folder):
     families.tiny_lm().save_pretrained(folder / "usual")
+    checkpoints.write(folder / "int4", checkpoints.CASES["int4"])
     causal.tiny_causal("qwen3").save_pretrained(folder / "dense")
     families.tiny_lm(num_experts_per_tok=6).save_pretrained(folder / DOCUMENTED_MODEL)
     model = families.tiny_lm(num_hidden_layers=1)
@@ -233,6 +252,7 @@ JOBS = {
     "mra-fsdp": partial(attention, wrap=fsdp),
     "mamba2-ddp": partial(stock_scan, wrap=ddp),
     "mamba2-fsdp": partial(stock_scan, wrap=fsdp),
+    "moe-packed-lora-ddp": packed_lora,
     "mamba3-ddp": partial(scan, wrap=ddp),
     "mamba3-fsdp": partial(scan, wrap=fsdp),
     "mamba3-fsdp-bfloat16": partial(scan, wrap=partial(fsdp, dtype=torch.bfloat16)),

@@ -23,7 +23,7 @@ def first_turn(model, device, end):
     return out, mask
 
 
-@pytest.mark.parametrize("name", ["granitemoehybrid", "falcon_h1", "mamba2"])
+@pytest.mark.parametrize("name", ["granitemoehybrid", "falcon_h1", "mamba2", "qwen3_5_text"])
 @pytest.mark.parametrize(("end", "hides_end"), [(END, False), (PADDING, True)])
 def test_padding_that_the_next_mask_hides_does_not_count(name, end, hides_end, device, dtype, seen):
     stock, ours = pair(name, device, dtype)

@@ -55,8 +55,9 @@ def decoder(name, attention="sdpa"):
 
 
 def enabled(model):
+    """Qwen3-Next goes without `delta`, so that its recurrent layers are stock's."""
     model = copy.deepcopy(model)
-    hub_kernels.enable(model)
+    hub_kernels.enable(model, kernels=["moe", "rowwise"] if model.config.model_type == "qwen3_next" else None)
     return model
 
 

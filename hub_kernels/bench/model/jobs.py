@@ -57,6 +57,10 @@ class Job:
     def generates(self) -> bool:
         return _SIZES[self.name][0].new_tokens > 0
 
+    @property
+    def trains(self) -> bool:
+        return self.name in ("lora", "lora-attention", "full")
+
     def sized(self, size: str, context: int | None) -> "Job":
         """With its defaults filled in. They shrink to fit the model's context, and sizes that were asked for don't."""
         default = _SIZES[self.name][size == "small"]

@@ -10,12 +10,23 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ...formats.documents import Document, read_json
+from ...integrations import disable, enable
 from ..pretrained import check_generates, find, load_causal_model
 from .jobs import Source
+from .random_packed import random_packed_model
 
 
 def load(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
+    """It runs stock code. A packed checkpoint stays packed."""
     transformers.logging.set_verbosity_error()
+    enable(kernels="moe")
+    try:
+        return _loaded(source, device, dtype)
+    finally:
+        disable()
+
+
+def _loaded(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
     if (document := bare_config(source)) is not None:
         return _random_model(source.name, document, device, dtype)
     model = find(source.name, lambda place, **options: load_causal_model(place, dtype, **options)).to(device)
@@ -45,8 +56,11 @@ def _random_model(name: str, document: Document, device: torch.device, dtype: to
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     check_generates(name, config)
     torch.manual_seed(0)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        model = random_packed_model(config, device, dtype)
+    else:
+        with device:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     for weight in model.parameters():
         if weight.ndim == 1:  # Ones would hide a norm that ignored its weight.
             weight.data = torch.where(weight == 1, torch.empty_like(weight).uniform_(0.9, 1.1), weight.data)

@@ -14,6 +14,7 @@ import torch
 
 from ...errors import KernelError
 from ...integrations import report
+from ...integrations.packed.places import packed_weights
 from ...integrations.reporting import NO_KERNEL
 from ...loader import loaded
 from ..memory import watch_memory
@@ -83,9 +84,13 @@ def _fill(result: JobResult, work: Work, job: Job, options: Options) -> None:
     was_busy = watch_cores()
     _time_in_turns(result, work, jobs, options.rounds)
     result.busy = was_busy()
-    both = len(result.sides) == 2
+    both, is_packed = len(result.sides) == 2, bool(packed_weights(work.model))
+    if is_packed and STOCK in result.sides:
+        result.notes.append("stock's code unpacks a packed weight at each use, so it serves only to check the results")
+    if is_packed and job.name == "full":
+        result.notes.append("the packed weights get no gradients")
     # Spread over fewer new tokens, a long prompt would make stock look slower than it is.
-    if both and not (shortened and job.length > jobs[STOCK].new_tokens):
+    if both and not is_packed and not (shortened and job.length > jobs[STOCK].new_tokens):
         result.speedup = result.sides[OURS].rate / result.sides[STOCK].rate
     if both and options.check:
         with _noting_errors(result, "the comparison"):

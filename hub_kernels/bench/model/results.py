@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from ...formats.documents import FORMAT, Document
-from ..report import BUSY, figure, one_line
-from .jobs import OURS, STOCK
+from ..report import BOTH, BUSY, FORWARD, Report, Result, Timing, figure, one_line
+from .jobs import OURS, STOCK, Job
 
 _MOST_TELLING_NOISE = 0.25
 
@@ -115,6 +115,24 @@ class ModelResult:
 
 def to_document(models: list[ModelResult]) -> Document:
     return {"format": FORMAT, "models": [asdict(model) for model in models]}
+
+
+def to_report(models: list[ModelResult]) -> Report:
+    """For the chart: the jobs that have a ratio, or have failed. The times of generation are those of one token."""
+    rows = [_charted(model, job) for model in models for job in model.jobs if job.speedup or job.errors]
+    first = next((model for model in models if model.error is None), models[0])
+    return Report(first.hardware, "", "", first.versions, rows)
+
+
+def _charted(model: ModelResult, job: JobResult) -> Result:
+    kind = Job(job.name)
+    shape = job.shape.partition(" (")[0] + ", ms a token" * kind.generates
+    row = Result("", f"{model.name}: {job.name}", shape, model.dtype, busy=job.busy, error=next(iter(job.errors), None))
+    if job.speedup:
+        ours, stock = (side.ms / (side.tokens if kind.generates else 1) for side in (job.sides[OURS], job.sides[STOCK]))
+        rival = "transformers" + " and PEFT" * ("lora" in job.name)
+        row.timings = [Timing(BOTH if kind.trains else FORWARD, ours, stock, rival)]
+    return row
 
 
 def _error_lines(error: str) -> Iterator[str]:

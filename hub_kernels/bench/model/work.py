@@ -31,14 +31,13 @@ class Work(Protocol):
 @contextmanager
 def prepared(model: Any, job: Job) -> Iterator[Work]:
     """The model is as before afterwards."""
-    trains = job.name in ("lora", "lora-attention", "full")
     with ExitStack() as stack:
         stack.callback(model.eval)
         if "lora" in job.name:
             model = stack.enter_context(with_lora(model, experts=job.name != "lora-attention"))
-            if trains:
+            if job.trains:
                 stack.enter_context(checkpointed(model.get_base_model()))
-        yield (Training if trains else Generation if job.generates else Prefill)(model.train(trains), job)
+        yield (Training if job.trains else Generation if job.generates else Prefill)(model.train(job.trains), job)
 
 
 def _random_tokens(model: Any, *shape: int) -> Tensor:

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from ...plain import GLOBAL_HOOKS
 from ..forwards import stock_forward
+from ..packed.tensor import PackedTensor, held_by
 from ..probes import helpers_of
 
 _TRUSTED = frozenset({"torch", "transformers", "peft", "kernels", "hub_kernels", *sys.stdlib_module_names})
@@ -53,7 +54,7 @@ class Watch:
         code = [(vars(model), name, one) for name, one in own.items() if type(one) in _VALUES]
         code += [entry for kind in dict.fromkeys(self._classes) for entry in _code_of(kind)]
         self._homes, self._names, self._named = map(list, zip(*code, strict=True))
-        self.tensors = [one for one in self._seen if isinstance(one, Tensor)]
+        self.tensors = [part for one in self._seen if isinstance(one, Tensor) for part in _parts_of(one)]
         self._plain = [
             one for one in self.tensors if type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided
         ]
@@ -111,6 +112,12 @@ class Watch:
         if len(self._plain) < len(self.tensors):
             return "it has quantised or distributed tensors"
         return "" if all(one.device == device for one in self._plain) else "its tensors are not all on one device"
+
+
+def _parts_of(tensor: Tensor) -> list[Tensor]:
+    if type(tensor) is not PackedTensor:
+        return [tensor]
+    return [part for part in held_by(tensor) if isinstance(part, Tensor)]
 
 
 def _views_in(table: dict[str, Any]) -> Iterator[Collection[Any]]:

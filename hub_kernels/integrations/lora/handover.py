@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from ...ops.moe import Weight
 from ..during import DuringCall
 from .terms import Term
@@ -21,7 +19,7 @@ class Handover:
 under_way: DuringCall[Handover] = DuringCall()
 
 
-def with_terms(experts: Any, up: Tensor, down: Tensor) -> tuple[Tensor | Weight, Tensor | Weight]:
+def with_terms(experts: Any, up: Any, down: Any) -> tuple[Any, Any]:
     """The op's two weights, with the terms of any wrappers through which these experts are being called."""
     handover = under_way.get()
     if handover is None or handover.experts is not experts:

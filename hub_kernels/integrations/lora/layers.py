@@ -30,12 +30,12 @@ def has_peft_code(module: nn.Module) -> bool:
     return getattr(stock_forward(type(module)), "__globals__", {}).get("__name__") == _HOME
 
 
-def weight_of(linear: Any) -> Tensor | None:
+def weight_of(linear: Any, kinds: tuple[type, ...] = TENSORS) -> Tensor | None:
     """The weight of an `nn.Linear` whose call would do nothing but its product, or None."""
     if type(linear) is not nn.Linear or is_hooked(linear):
         return None
     weight = linear._parameters.get("weight")
-    return weight if type(weight) in TENSORS else None
+    return weight if type(weight) in kinds else None
 
 
 def linear_with(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

@@ -10,11 +10,13 @@ from ...plain import is_hooked
 from .. import linear, probes
 from ..calls import KERNEL_FLOATS, obstacle_for
 from ..forwards import stock_forward
+from ..packed.tensor import PackedTensor, for_kernel
 from ..plans import Forward, Plan, note_stock_call, plan_of
 from . import layers
 from .layers import TENSORS, weight_of
-from .product import kept_by_dropout, lora_linear
+from .product import kept_by_dropout, lora_linear, packed_lora_linear
 
+_BASES = (*TENSORS, PackedTensor)
 _verdicts: dict[tuple[type, Forward], bool] = {}
 
 
@@ -60,12 +62,13 @@ def _fused(layer: Any, x: Tensor) -> Tensor | str:
             return "it has several active adapters, or none"
     name = names[0]
     base, first, second = children["base_layer"], firsts[name], children["lora_B"]._modules[name]
-    weight, a, b = weight_of(base), weight_of(first), weight_of(second)
+    weight, a, b = weight_of(base, _BASES), weight_of(first), weight_of(second)
     dropout, scale = children["lora_dropout"]._modules[name], layer.scaling[name]
     if weight is None or a is None or b is None or weight.dtype not in KERNEL_FLOATS or is_hooked(dropout):
         return layers.NOT_PLAIN
     bias = base._parameters.get("bias", NotImplemented)
-    if bias is not None and type(bias) not in TENSORS:
+    is_base_stock = type(weight) is PackedTensor and (weight.is_flipped is not False or not plan_of(base))
+    if is_base_stock or (bias is not None and type(bias) not in TENSORS):
         return layers.NOT_PLAIN
     has_bias = first._parameters.get("bias", True) is not None or second._parameters.get("bias", True) is not None
     if has_bias or name in layer.lora_variant or type(scale) not in (float, int):
@@ -83,7 +86,8 @@ def _fused(layer: Any, x: Tensor) -> Tensor | str:
     rows = x.reshape(-1, shape[-1])
     if _is_any_autocast_enabled() and torch.is_autocast_enabled(device := "cuda" if x.is_cuda else "cpu"):
         dtype = torch.get_autocast_dtype(device)
-        rows, weight, bias = rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        rows, bias = rows.to(dtype), None if bias is None else bias.to(dtype)
+        weight = weight if type(weight) is PackedTensor else weight.to(dtype)
     elif weight.dtype is not dtype:
         return "its input and its weight have different dtypes"
     elif dtype is torch.float16 and a.dtype is not dtype:
@@ -98,7 +102,10 @@ def _fused(layer: Any, x: Tensor) -> Tensor | str:
         scale /= 1 - chance
     if a.dtype is not dtype or b.dtype is not dtype:
         a, b = a.to(dtype), b.to(dtype)
-    out = lora_linear(rows, weight, bias, a, b, scale, kept)
+    if type(weight) is PackedTensor:
+        out = packed_lora_linear(rows, for_kernel(weight), bias, a, b, scale, kept)
+    else:
+        out = lora_linear(rows, weight, bias, a, b, scale, kept)
     return out if len(shape) == 2 else out.view(*shape[:-1], out.shape[1])
 
 

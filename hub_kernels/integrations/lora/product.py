@@ -7,6 +7,8 @@ from torch import Tensor, addmm, is_grad_enabled, mm
 from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.nn.functional import linear
 
+from ... import ops
+
 
 def lora_linear(
     rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float, kept: Tensor | None
@@ -16,6 +18,14 @@ def lora_linear(
         out: Tensor = _LoraLinear.apply(rows, weight, bias, a, b, scale, kept)
         return out
     return _forward(rows, weight, bias, a, b, scale, kept)[0]
+
+
+def packed_lora_linear(
+    rows: Tensor, weight: ops.PackedWeight, bias: Tensor | None, a: Tensor, b: Tensor, scale: float, kept: Tensor | None
+) -> Tensor:
+    """The same, over a packed weight."""
+    narrow = linear(rows if kept is None else rows * kept, a)
+    return addmm(ops.packed_linear(rows, weight, bias), narrow, b.t(), alpha=scale)
 
 
 def kept_by_dropout(x: Tensor, chance: float, dtype: torch.dtype) -> Tensor:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 from ...ops.moe import moe_experts
-from ...plain import is_plain_tensor
 from ..compat import default_experts
 from ..experts_name import OURS, is_experts, is_quantised, name_of
 from ..forwards import stock_forward
 from ..lora.handover import with_terms
+from ..packed.tensor import is_readable, stack_for_kernel
 from ..plans import Forward, Plan, note_stock_call
 from .gates import GateReader, gate_of, gate_reader
 
@@ -48,12 +48,10 @@ def experts_forward(
     """[T, H], [T, k], [T, k] -> [T, H], in the dtype of `hidden_states`."""
     # Read on each call, and only once: PEFT computes a new tensor at each access, and parallel wrappers swap them.
     up_proj, down_proj = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
-    if not (is_plain_tensor(up_proj) and is_plain_tensor(down_proj)):
+    if not (is_readable(up_proj) and is_readable(down_proj)):
         note_stock_call(experts, _QUANTISED)
         out: Tensor = moe.ALL_EXPERTS_FUNCTIONS[STOCK_DEFAULT](experts, hidden_states, top_k_index, top_k_weights)
         return out
-    if experts.is_transposed:
-        up_proj, down_proj = up_proj.mT, down_proj.mT
 
     hidden = hidden_states
     if hidden.dtype != up_proj.dtype and not torch.is_autocast_enabled(hidden.device.type):
@@ -77,9 +75,10 @@ def _run(
         up_bias = (experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias).to(up_proj.dtype)
         down_bias = experts.down_proj_bias.to(down_proj.dtype)
     activation, interleaved = read_gate(experts)
+    is_transposed = experts.is_transposed
     return moe_experts(
         hidden,
-        *with_terms(experts, up_proj, down_proj),
+        *with_terms(experts, stack_for_kernel(up_proj, is_transposed), stack_for_kernel(down_proj, is_transposed)),
         index,
         weights,
         activation=activation,

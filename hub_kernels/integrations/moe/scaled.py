@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...plain import is_plain_tensor
 from .. import experts_name
 from ..block_probes import small_copy, stock_class, values, verdict
 from ..forwards import stock_forward
 from ..lora.handover import with_terms
+from ..packed.tensor import is_readable, stack_for_kernel
 from ..plans import Forward, Plan, note_stock_call, plan_of
 from .parts import HOOKED, NOT_PLAIN, PROBE_INNER, PROBE_TOKENS, PROBE_WIDTH, formula, has_hooks, run_gated
 
@@ -33,7 +33,7 @@ def plan_block(block: Any, kind: type) -> Plan | None:
         return None
     if not is_experts(experts):
         return Plan("moe", reason="its experts are quantised, or of an unknown kind")
-    if not all(map(is_plain_tensor, experts.parameters())):
+    if not all(map(is_readable, experts.parameters())):
         return Plan("moe", reason=NOT_PLAIN)
     if any(stock_class(part) is not type(part) for part in (router, experts)):
         return Plan("moe", reason=HOOKED)
@@ -46,8 +46,9 @@ def run_experts(experts: Any, stock: Forward, hidden_states: Tensor, expert_ids:
     """With ids [rows, 1], each row goes through its own expert."""
     if expert_ids is None:
         return stock(experts, hidden_states)
-    up, down, ones = experts.gate_up_proj, experts.down_proj, torch.ones_like(expert_ids, dtype=torch.float32)
-    return run_gated(hidden_states, *with_terms(experts, up.mT, down.mT), expert_ids, ones, experts.act_fn)
+    up, down = stack_for_kernel(experts.gate_up_proj, True), stack_for_kernel(experts.down_proj, True)
+    ones = torch.ones_like(expert_ids, dtype=torch.float32)
+    return run_gated(hidden_states, *with_terms(experts, up, down), expert_ids, ones, experts.act_fn)
 
 
 def _layers(experts: Any) -> list[Any]:
@@ -62,7 +63,7 @@ def _run_block(block: Any, stock: Forward, hidden_states: Tensor) -> Any:
     if has_hooks(block.router) or any(map(has_hooks, layers)) or plan_of(experts) is None:
         note_stock_call(block, HOOKED)
         return stock(block, hidden_states)
-    if not all(map(is_plain_tensor, experts._parameters.values())):
+    if not all(map(is_readable, experts._parameters.values())):
         note_stock_call(block, NOT_PLAIN)
         return stock(block, hidden_states)
     return _routed(block, layers[0], hidden_states)

@@ -22,7 +22,6 @@ from . import attention, heads, keywords, rows
 
 # `Packing.boundaries()`, or None for one sequence a row.
 BOUNDARIES = "sequence_boundaries"
-_RECURRENT_KERNELS = ("ssm",)
 _CAUSAL_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _CACHES = (*CACHE_KEYWORDS, "state")  # RWKV's is a list of tensors.
 _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -48,10 +47,15 @@ def recognise(module: nn.Module) -> Plan | None:
         return heads.recognise(module)
     if not any(isinstance(child, nn.ModuleList | nn.ModuleDict) for child in children):
         return None
-    recurs = any(plan.kernel in _RECURRENT_KERNELS for plan in filter(None, map(plan_of, module.modules())))
     layers = frozenset(getattr(module.config, "layer_types", None) or ())
     kind: type = type(module)
-    return _plan_for(kind, module.config.model_type, layers, recurs)
+    return _plan_for(kind, module.config.model_type, layers, _restarts(module))
+
+
+def _restarts(decoder: nn.Module) -> bool:
+    """Whether it has recurrent layers, and all keep sequences apart. Each has a convolution, which gives it away."""
+    layers = [layer for layer in decoder.modules() if any(isinstance(child, nn.Conv1d) for child in layer.children())]
+    return bool(layers) and all((plan := plan_of(layer)) is not None and plan.restarts for layer in layers)
 
 
 def boundaries_for(hidden: Tensor, mask: Tensor | None, given: dict[str, Any]) -> Tensor | None:
@@ -138,8 +142,9 @@ def _for_flash(
 
 def _for_layers(decoder: _Decoder, packing: Packing | None, given: dict[str, Any], past: Any) -> dict[str, Any]:
     if packing is None:
-        return {BOUNDARIES: None} if decoder.recurs else {}
-    added = {BOUNDARIES: packing.boundaries()} if decoder.recurs else {}
+        return {BOUNDARIES: None, "seq_idx": None} if decoder.recurs else {}
+    # Some decoder layers pass on no keyword but the second.
+    added = {BOUNDARIES: packing.boundaries(), "seq_idx": packing.numbers()} if decoder.recurs else {}
     if decoder.indexes:
         added |= keywords.for_indexed_attention(packing, past, given)
     if "position_ids" in decoder.parameters and given.get("position_ids") is None:

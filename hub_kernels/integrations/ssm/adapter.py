@@ -15,14 +15,17 @@ _log = logging.getLogger(__name__)
 _PARTS = ("in_proj", "conv1d", "A_log", "dt_bias", "D", "out_proj", "n_groups", "head_dim", "ssm_state_size")
 
 
+def is_mixer(module: nn.Module) -> bool:
+    return "conv1d" in module._modules and all(hasattr(module, name) for name in _PARTS)
+
+
 def recognise(module: nn.Module) -> Plan | None:
-    is_mixer = "conv1d" in module._modules and all(hasattr(module, name) for name in _PARTS)
-    if not is_mixer or (kind := stock_class(module)) is None:
+    if not is_mixer(module) or (kind := stock_class(module)) is None:
         return None
     if reason := why_not(module, kind):
         _warn(kind.__name__, reason)
         return Plan("ssm", reason=reason)
-    return Plan("ssm", _mix, owner=kind, covers=("conv1d", "act"))
+    return Plan("ssm", _mix, owner=kind, covers=("conv1d", "act"), restarts=True)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""One mixer's part of a transformers cache. It stays as stock code leaves it, so either can follow the other."""
+"""A recurrent layer's part of a transformers cache. It stays as stock leaves it, so either can follow the other."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ class Memory:
 
     def __init__(self, cache: Any, index: int) -> None:
         self._cache, self._index, self._layer = cache, index, cache.layers[index]
-        self._has_past = cache.has_previous_state(index)
+        self._has_past = cache.has_previous_state(index, state_idx=0)
         # A cache that can roll back, as for assisted decoding, has to be handed every new state.
         self._records = self._layer.record_past
         self.in_place = self._has_past and not self._records

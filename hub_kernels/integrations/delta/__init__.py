@@ -1,0 +1,1 @@
+"""The adapter for the layers with a gated delta rule."""
