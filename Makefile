@@ -5,7 +5,7 @@ OLDEST := .venv/oldest
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 KERNEL_PACKAGES := $(dir $(wildcard kernels_src/*/torch-ext/*/__init__.py hub_kernels/cli/template/torch-ext/*/__init__.py))
 
-.PHONY: demo test test-oldest lint ops cuda
+.PHONY: demo test test-oldest lint ops families cuda
 
 # Where there is no CUDA toolkit, PyPI's will do.
 NVCC_READY := $(if $(shell command -v nvcc)$(CUDA_HOME),$(READY),.venv/.nvcc)
@@ -18,7 +18,7 @@ test: $(READY)
 
 # What talks to transformers or the Hub, on the oldest supported versions of both.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) tests/integrations tests/generation tests/distributed \
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) tests/integrations tests/generation tests/distributed tests/packed \
 		tests/hub/test_hub.py tests/hub/test_publish.py \
 		tests/models/ssm/test_mamba3_generation.py tests/models/ssm/test_mamba3_checkpoints.py $(ARGS)
 
@@ -35,9 +35,13 @@ lint: $(READY)
 ops: $(READY)
 	$(BIN)/python tools/write_ops.py
 
+# Writes the tables of docs/families.md.
+families: $(READY)
+	$(BIN)/python tools/write_families.py
+
 # Compiles every kernel for the release archs. It needs no GPU.
 cuda: $(NVCC_READY)
-	$(BIN)/hub-kernels build --backend cuda --out dist
+	$(BIN)/hub-kernels build --backend cuda --out dist $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

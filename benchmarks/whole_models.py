@@ -16,8 +16,10 @@ from typing import Any
 from hub_kernels import KernelError
 from hub_kernels.bench.model import Job, ModelResult, Options, Source, measure_models
 from hub_kernels.bench.model.jobs import JOB_NAMES, OURS, STOCK, USUAL_JOBS
-from hub_kernels.bench.model.results import to_document
+from hub_kernels.bench.model.results import to_document, to_report
+from hub_kernels.bench.plot import draw
 from hub_kernels.formats.documents import to_json
+from hub_kernels.integrations.packed.config import int4_entries
 
 QWEN3_30B = {
     "model_type": "qwen3_moe",
@@ -37,6 +39,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-30b": QWEN3_30B,
     "qwen3-30b-8": QWEN3_30B | {"num_hidden_layers": 8},
     "qwen3.5-35b-8": {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 8},
+    "qwen3.5-small": {"model_type": "qwen3_5_text", "tie_word_embeddings": True, "num_hidden_layers": 24}
+    | {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
+    | {"linear_num_value_heads": 16},
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "granite4-tiny": {
         "model_type": "granitemoehybrid",
@@ -76,6 +81,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
     | {"num_experts": 16, "moe_intermediate_size": 32},
 }
+# With a quantization_config, the weights are random packed ones.
+FORMATS = {"mxfp4": {"quant_method": "mxfp4"}, "int4": int4_entries([]), "fp8": {"quant_method": "fp8"}}
+for packed in ("gpt-oss-20b-mxfp4", "qwen3-30b-int4", "qwen3-30b-fp8", "llama-8b-int4", "tiny-int4"):
+    shape, _, kind = packed.rpartition("-")
+    SHAPES[packed] = SHAPES[shape] | {"quantization_config": FORMATS[kind]}
 
 
 def model_and_jobs(text: str) -> tuple[Source, list[Job]]:
@@ -106,9 +116,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", help="by default the GPU, or else the CPU")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--json", type=Path, metavar="FILE", help="also write the results here, after each job")
+    add("--plot", type=Path, metavar="FILE.svg", help="also draw the gains, after each job")
     arguments = parser.parse_args()
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"expected --json to name a file in a folder that exists, got {arguments.json}")
+    for option, path in (("--json", arguments.json), ("--plot", arguments.plot)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"expected {option} to name a file in a folder that exists, got {path}")
     return arguments
 
 
@@ -136,6 +148,8 @@ def main() -> None:
         print(f"{first}  [at {time.monotonic() - start:.0f} s]", *others, sep="\n", flush=True)
         if arguments.json:
             arguments.json.write_bytes(to_json(to_document(models)))
+        if arguments.plot:
+            arguments.plot.write_bytes(draw(to_report(models)))
     sys.exit(any(model.failed for model in models))
 
 

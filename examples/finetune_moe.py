@@ -45,10 +45,13 @@ def main(argv: list[str] | None = None) -> Trainer:
     language.add_chat_options(parser)
     parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
     parser.add_argument("--lora-rank", type=int, default=8, help="(default: 8)")
+    parser.add_argument("--4bit", action="store_true", dest="four_bits", help="pack the frozen weights as they load")
     full = parser.parse_known_args(argv)[0].full
     options, args = training.parse(parser, argv, family="moe", learning_rate=2e-5 if full else 2e-4)
     if options.lora_rank < 1:
         parser.error(f"expected a --lora-rank of at least 1, got {options.lora_rank}")
+    if full and options.four_bits:
+        parser.error("expected --4bit with LoRA, since packed weights can't be trained; leave out --full or --4bit")
     if lora.saved_config(options.model):
         advice = "merge them with merge_lora.py, or go on with --resume"
         parser.error(f"expected a whole model, but {options.model} holds adapters; {advice}")
@@ -68,11 +71,13 @@ def main(argv: list[str] | None = None) -> Trainer:
     settings: dict[str, Any] = language.chat_settings(options)
     if full:
         # Checkpoints name the experts' weights in a way that from_pretrained converts, and the Trainer does not.
-        model = base = lora.load_model(checkpoint or options.model, torch.float32)
+        model = base = lora.expanded(lora.load_model(checkpoint or options.model, torch.float32))
         lora.freeze_other_towers(model)
     else:
-        base = lora.load_model(options.model, torch.bfloat16 if args.bf16 else torch.float32, checkpoint)
-        settings["--model"] = lora.fingerprint(base)
+        packing = {"quantization_config": hub_kernels.PackedConfig("int4"), "device_map": args.device}
+        dtype = torch.bfloat16 if args.bf16 else torch.float32
+        base = lora.load_model(options.model, dtype, checkpoint, **(packing if options.four_bits else {}))
+        settings |= {"--4bit": options.four_bits, "--model": lora.fingerprint(base)}
         if saved:
             saved.inference_mode, saved.base_model_name_or_path = False, None
         model = get_peft_model(base, saved or lora.new_config(base, options.lora_rank))

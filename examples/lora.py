@@ -26,7 +26,7 @@ def saved_config(folder: str | None) -> Any:
     return LoraConfig.from_pretrained(folder) if folder and Path(folder, "adapter_config.json").is_file() else None
 
 
-def load_model(source: str, dtype: Any, adapters: str | None = None) -> Any:
+def load_model(source: str, dtype: Any, adapters: str | None = None, **options: Any) -> Any:
     """A multimodal checkpoint is loaded whole, unless `adapters` were made for its text model alone."""
     config = AutoConfig.from_pretrained(source)
     own = getattr(transformers, config.architectures[0], None) if config.architectures else None
@@ -34,8 +34,13 @@ def load_model(source: str, dtype: Any, adapters: str | None = None) -> Any:
         with torch.device("meta"):
             prefix = _PEFT_PREFIX + decoder_name(own(config))
         if adapters is None or any(name.startswith(prefix) for name in load_file(Path(adapters, _WEIGHTS))):
-            return own.from_pretrained(source, dtype=dtype)
-    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+            return own.from_pretrained(source, dtype=dtype, **options)
+    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **options)
+
+
+def expanded(model: Any) -> Any:
+    """With plain weights in place of any that hub-kernels has kept packed."""
+    return model.dequantize() if any(hasattr(weight, "codes") for weight in model.parameters()) else model
 
 
 def decoder_name(model: Any) -> str:

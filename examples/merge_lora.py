@@ -8,8 +8,11 @@ from pathlib import Path
 
 import checkpoints
 import lora
+import torch
 from peft import PeftModel
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+
+import hub_kernels
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -25,13 +28,22 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"expected a new folder, but merging would replace files in {options.merged}; choose another")
 
     source = options.model or config.base_model_name_or_path
+    four_bits = bool(checkpoints.differences(options.adapters, {"--4bit": False}))
+    packing = {"quantization_config": hub_kernels.PackedConfig("int4")} if four_bits else {}
+    hub_kernels.enable()  # so that a packed checkpoint is read as it was for training
     try:
-        frozen = lora.load_model(source, options.dtype or "auto", options.adapters)
+        is_packed = four_bits or hasattr(AutoConfig.from_pretrained(source), "quantization_config")
+        dtype = "auto" if is_packed else options.dtype or "auto"
+        frozen = lora.load_model(source, dtype, options.adapters, **packing)
     except (OSError, ValueError) as error:
         parser.error(f"expected the frozen model in {source}; say where it is with --model.\n{error}")
     if checkpoints.differences(options.adapters, {"--model": lora.fingerprint(frozen)}):
         parser.error(f"expected the model that {options.adapters} was trained on, but {source} has other weights")
-    PeftModel.from_pretrained(frozen, options.adapters).merge_and_unload().save_pretrained(options.merged)
+    if is_packed and options.dtype:
+        frozen.to(getattr(torch, options.dtype))
+    PeftModel.from_pretrained(lora.expanded(frozen), options.adapters).merge_and_unload().save_pretrained(
+        options.merged
+    )
     AutoTokenizer.from_pretrained(options.adapters).save_pretrained(options.merged)
     lora.copy_processor(frozen, source, options.merged)
     print(f"Saved in {options.merged}")

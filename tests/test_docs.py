@@ -13,6 +13,7 @@ from hub_kernels.models import Mamba3Config, Mamba3ForCausalLM, XmcHead
 
 from .harness import one_thread  # noqa: F401 (a fixture)
 from .integrations.mra_models import no_stock_kernel, tiny_mra  # noqa: F401 (one is a fixture)
+from .packed import checkpoints
 from .pages import ROOT, snippets
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,6 +50,8 @@ def folder(tmp_path_factory):
     ]:
         saved.save_pretrained(folder / name)
     save_file(XmcHead(768, 30).state_dict(), folder / "out/head.safetensors")
+    packed, _ = checkpoints.write(folder / "openai", checkpoints.CASES["mxfp4"])
+    packed.rename(folder / "openai/gpt-oss-20b")
     return folder
 
 

@@ -159,3 +159,31 @@ def test_adapters_fit_each_class_and_merge(finetune, saved, with_tokenizer, tmp_
         with pytest.raises(SystemExit):
             merge(list(map(str, arguments)))
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("packs", ["as it loads", "a packed checkpoint"])
+def test_four_bits_train_resume_and_merge(packs, finetune, saved, with_tokenizer, tmp_path):
+    with_tokenizer(AutoModelForCausalLM.from_config(importlib.import_module("finetune_moe").TINY), "base")
+    arguments = ["moe", "--model", tmp_path / "base", "--data", saved(CHATS[:2]), "--learning-rate", 0.01, "--resume"]
+    if packs == "a packed checkpoint":
+        config = hub_kernels.PackedConfig("int4")
+        with_tokenizer(AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=config), "packed")
+        arguments[2] = tmp_path / "packed"
+        assert all(
+            one.requires_grad
+            for one in finetune(*arguments, "--max-steps", 1, "--full", folder="full").model.parameters()
+        )
+    four_bits = ["--4bit"] * (packs == "as it loads")
+    finetune(*arguments, *four_bits, "--max-steps", 1)
+    if four_bits:
+        with pytest.raises(SystemExit, match="expected the --4bit that made"):
+            finetune(*arguments, "--max-steps", 2)
+    model = finetune(*arguments, *four_bits, "--max-steps", 2).model.eval()
+    assert sum(hasattr(one, "codes") for one in model.parameters()) == 12
+
+    importlib.import_module("merge_lora").main([str(tmp_path / "out"), str(tmp_path / "merged")])
+    hub_kernels.disable()
+    ids, merged = torch.arange(4, 20)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-5)
+    with model.disable_adapter():
+        assert (merged(ids).logits - model(ids).logits).abs().max() > 0.01
