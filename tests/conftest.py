@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from hub_kernels import loader
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -25,6 +27,10 @@ def pytest_configure(config):
     os.environ["HUB_KERNELS_LOCK"] = ""
     # Child processes find the package even where it is not installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    # The test processes share the cores. A thread that spins while it waits would take them from the others.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Each child process would otherwise take a page fault for every 4 KiB of its heap.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 
 
 def pytest_collection_modifyitems(items):
@@ -32,6 +38,18 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    """The libraries and the collected tests last to the end, so the garbage collector need not search them again."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _forget_fallbacks():
+    """A process records every fallback and warns of it once. No test should see those of another."""
+    for fallbacks in loader._fallbacks.values():
+        fallbacks.seen.clear()
 
 
 @pytest.fixture(autouse=True)
