@@ -129,7 +129,9 @@ class Mamba3Decoder:
 
     def _capture(self) -> Graph[Tensor] | None:
         device = self._tokens.device
-        if obstacle_to_graphs(device):
+        if reason := obstacle_to_graphs(device):
+            if device.type == "cuda":
+                _log.warning("Mamba3Decoder runs without a CUDA graph, and so more slowly: %s.", reason)
             with capturable():
                 self._step()  # loads and compiles whatever the step needs
             return None
