@@ -12,10 +12,10 @@ from ..formats.documents import check_format, fields_of, read_json
 from ..formats.metadata import files_under, hash_of, read_bytes
 from ..formats.versions import Version, parse_release, show
 from .bundled import RUNTIME, SHARED_PYTHON
-from .manifest import MANIFEST, read_manifest
+from .manifest import MANIFEST, Table, read_manifest
 
 SOURCE_RECORD = "hub-kernels-source.json"
-_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:["<]([^">\r\n]+)[">]|\w)')
+_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(?:["<]([^">\r\n]+)[">]|(\w+))')
 _RUNTIME_IMPORT = re.compile(rb"^[ \t]*from \.+(?:_runtime\b| import .*\b_runtime\b)", re.MULTILINE)
 _relpath = lru_cache(os.path.relpath)  # for absolute paths
 
@@ -67,19 +67,25 @@ class Source:
         """These files and all that they may include, whatever the preprocessor decides."""
         folders = self.include_folders(backend)
         found: set[str] = set()
+        macros: set[tuple[bytes, str]] = set()  # those that are included, each with its includer's folder
         waiting = set(paths)
         while waiting:
             path = waiting.pop()
             found.add(path)
-            for name in map(os.fsdecode, _INCLUDE.findall(self.read(path))):
-                # An include through a macro could name any listed file.
-                named = self._find(name, [os.path.dirname(path) or ".", *folders]) if name else self._listed(backend)
-                waiting.update(set(named) - found)
+            home = os.path.dirname(path) or "."
+            for name, macro in _INCLUDE.findall(self.read(path)):
+                if macro:
+                    macros.add((macro, home))
+                else:
+                    waiting.update(set(self._find(os.fsdecode(name), [home, *folders])) - found)
+            if not waiting:
+                for macro, home in macros:
+                    waiting.update(set(self._named_by(macro, found, [home, *folders], backend)) - found)
         return sorted(found)
 
     def include_folders(self, backend: str) -> list[str]:
-        tables = [self.manifest.binding, *self.manifest.tables_for(backend)]
-        return sorted({"csrc", "torch-ext", *(os.path.normpath(path) for table in tables for path in table.include)})
+        own = (os.path.normpath(path) for table in self._tables(backend) for path in table.include)
+        return sorted({"csrc", "torch-ext", *own})
 
     def hash(self, backend: str) -> str:
         """Covers all that a backend's build takes from the source. "universal" gives that of the Python package."""
@@ -100,9 +106,20 @@ class Source:
         home = "/".join(self.folder.parts[1:][-depth:]) if depth else "."
         return {path: os.path.normpath(f"{home}/{path}") for path in paths}
 
+    def _tables(self, backend: str) -> list[Table]:
+        return [self.manifest.binding, *self.manifest.tables_for(backend)]
+
     def _listed(self, backend: str) -> list[str]:
-        tables = [self.manifest.binding, *self.manifest.tables_for(backend)]
-        return [os.path.normpath(path) for table in tables for path in table.src]
+        return [os.path.normpath(path) for table in self._tables(backend) for path in table.src]
+
+    def _named_by(self, macro: bytes, files: Iterable[str], folders: list[str], backend: str) -> list[str]:
+        """What an include of the macro may read. Unless `files` define it as strings alone, that is any listed file."""
+        definition = re.compile(rb'#[ \t]*define[ \t]+%s\b[ \t]*(?:"([^"\r\n]+)")?' % macro)
+        names = [name for path in files for name in definition.findall(self.read(path))]
+        flags = (flag for table in self._tables(backend) for flag in (*table.cxx_flags, *table.cuda_flags))
+        if not names or not all(names) or any(macro.decode() in flag for flag in flags):
+            return self._listed(backend)
+        return [path for name in names for path in self._find(os.fsdecode(name), folders)]
 
     def _find(self, name: str, folders: list[str]) -> list[str]:
         for folder in folders:

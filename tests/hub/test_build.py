@@ -149,6 +149,32 @@ def test_a_file_that_uses_the_id_in_another_way_is_compiled_with_it(text, expect
     assert naming.only_registers([text.replace("@", naming.NAME_MACRO).encode()]) == expected
 
 
+@pytest.mark.parametrize(
+    ("definitions", "flag", "read"),
+    [
+        ('#define PART "one.h"', "-O1", {"one.h", "two.h"}),
+        ('#define PART "three.h"\n#define PARTS 2', "-O1", {"three.h"}),
+        ('#if A\n#define PART "two.h"\n#else\n# define  PART "three.h"\n#endif', "-O1", {"two.h", "three.h"}),
+        ('#ifndef PART\n#define PART "two.h"\n#endif', "-DPART=<three.h>", {"one.h", "two.h", "three.h"}),
+        ('#define PART "two.h"\n#undef PART\n#define PART OTHER', "-O1", {"one.h", "two.h", "three.h"}),
+        ("", "-O1", {"one.h", "two.h", "three.h"}),
+    ],
+)
+def test_an_object_depends_on_the_headers_that_a_macro_can_name(tiny, definitions, flag, read):
+    def key():
+        return next(unit.key for unit in plan_of(tiny).units if unit.path == "value.cpp")
+
+    headers = {"one.h": '#define PART "two.h"\n', "two.h": "", "three.h": ""}
+    listed = ", ".join(f'"{name}"' for name in ("value.cpp", *headers))
+    replace_in(tiny / "build.toml", '"value.cpp"]', f'{listed}]\ncxx-flags = ["{flag}"]')
+    for name, text in (headers | {"value.cpp": f"{definitions}\n#include PART\n"}).items():
+        write(tiny / name, text)
+    for name, text in headers.items():
+        before = key()
+        write(tiny / name, f"{text}// edited\n")
+        assert (key() != before) == (name in read), name
+
+
 def test_paths_and_flags_stay_text(tmp_path, monkeypatch):
     odd = tmp_path / "a b$c:d'e|f;g#"
     monkeypatch.setenv("HUB_KERNELS_CACHE", str(odd / "cache"))
