@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "memory.h"
 #include "simd.h"
 
 #ifdef __x86_64__
@@ -31,7 +32,7 @@ Workspace& workspace() {
 }
 
 // Stands in for the lines past a factor's end.
-alignas(kCacheLine) constexpr float kZeroLine[Tile::kMaxCols] = {};
+alignas(kCacheLine) constexpr float kZeroLine[2 * kMaxWords] = {};
 
 struct Range {
   int64_t first, count;
@@ -40,6 +41,16 @@ struct Range {
 template <class T>
 const T* line_of(const Factor& factor, int64_t line) {
   return static_cast<const T*>(factor.data) + (factor.index ? factor.index[line] : line) * factor.stride;
+}
+
+// The factor without its first `count` vectors.
+Factor from_vector(Factor factor, int64_t count) {
+  if (factor.index && !factor.depth_major) {
+    factor.index += count;
+  } else {
+    factor.data = element(factor.data, *factor.dtype, count * (factor.depth_major ? 1 : factor.stride));
+  }
+  return factor;
 }
 
 // Memory is read fastest as a few sequential streams that lie far apart. So the lines of a factor are cut into this
@@ -88,7 +99,15 @@ class Prefetcher {
 
 Tile& thread_tile(int which) { return workspace().tiles[which]; }
 
-void multiply(const Product& product, Tile& tile) { HK_SIMD_CALL(multiply_packed(product, tile)); }
+void multiply(const Product& product, const Sums& sums) {
+  Product part = product;
+  for (Factor* factor : {&part.left, &part.right}) factor->dtype = factor->dtype.value_or(product.dtype);
+  for (int64_t row = 0; row < product.rows; row += Tile::kMaxRows) {
+    if (row > 0) part.left = from_vector(part.left, Tile::kMaxRows);
+    part.rows = std::min<int64_t>(Tile::kMaxRows, product.rows - row);
+    HK_SIMD_CALL(multiply_packed(part, {sums.data + row * sums.stride, sums.stride, sums.resume}));
+  }
+}
 
 void multiply_few(const Product& product, Tile& tile) {
   if (product.right.packed.weights) {

@@ -4,11 +4,32 @@
 
 constexpr int kPanelCols = 2 * kLanes;
 
+#if HK_SIMD_BITS == 512
+// The lanes of `first` and then those of `second`, rounded to bf16. Every CPU that multiplies bf16 has the instruction.
+HK_INLINE Floats round_both(Floats first, Floats second) {
+  Floats both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+  return both;
+}
+
+// Pairs each of the first kLanes values of 16 bits with its counterpart among the others.
+template <int... kLane>
+HK_INLINE Floats zip_halves(Floats both, std::integer_sequence<int, kLane...>) {
+  return Floats(_mm512_permutexvar_epi16(__m512i(Words{(kLane | (kLane + kLanes) << 16)...}), __m512i(both)));
+}
+#endif
+
 // A vector of words from `kPerWord` lines, or from `kPerWord * kLanes` elements of one.
 template <class T, int kPerWord, bool kDepthMajor>
 HK_INLINE Floats load_words(const T* const* lines, int64_t at) {
   if constexpr (kPerWord == 1) {
     return load(lines[0] + at);
+#if HK_SIMD_BITS == 512
+  } else if constexpr (std::is_same_v<T, float> && kDepthMajor) {
+    return zip_halves(round_both(load(lines[0] + at), load(lines[1] + at)), Lanes{});
+  } else if constexpr (std::is_same_v<T, float>) {
+    return round_both(load(lines[0] + at), load(lines[0] + at + kLanes));
+#endif
   } else if constexpr (kDepthMajor) {
     return Floats(extend(load_bits<Halves>(lines[0] + at)) | Words(load(lines[1] + at)));
   } else {
@@ -16,11 +37,17 @@ HK_INLINE Floats load_words(const T* const* lines, int64_t at) {
   }
 }
 
+// What packed weights are decoded to.
+template <int kPerWord>
+using Decoded = std::conditional_t<kPerWord == 2, BFloat16, float>;
+
 template <class T, int kPerWord, bool kDepthMajor, bool kRight>
 struct Packer {
   // A block is kLanes vectors by kLanes words. In the factor it is kLines lines of kRun elements.
   static constexpr int kLines = kDepthMajor ? kLanes * kPerWord : kLanes;
   static constexpr int kRun = kDepthMajor ? kLanes : kLanes * kPerWord;
+  static constexpr int kLinesAhead = std::max(16, kLines);
+  static constexpr bool kDecodes = kRight && std::is_same_v<T, Decoded<kPerWord>>;
 
   HK_INLINE static void pack_block(const T* const* lines, int64_t at, float* to) {
     Floats block[kLanes];
@@ -44,13 +71,14 @@ struct Packer {
       const int count = std::min<int64_t>(kLines, across.count - line);
       std::fill(lines + count, lines + kLines, reinterpret_cast<const T*>(kZeroLine));
       alignas(kCacheLine) T decoded[kLines][kDepthMajor ? kMaxPieceCols : kMaxWords * kPerWord];
-      if (kRight && factor.packed.weights) {
+      if (!factor.packed.weights) {
+        for (int i = 0; i < count; ++i) lines[i] = line_of<T>(factor, across.first + line + i) + along.first;
+      } else if constexpr (kDecodes) {
         decode(factor.packed.from(across.first + line, along.first), count, along.count, decoded[0],
                std::size(decoded[0]));
         for (int i = 0; i < count; ++i) lines[i] = decoded[i];
-      } else {
-        for (int i = 0; i < count; ++i) lines[i] = line_of<T>(factor, across.first + line + i) + along.first;
       }
+      if (factor.index) prefetch_lines(factor, across, line + kLinesAhead, along);
       T ends[kLines][kRun];
       for (int64_t at = 0; at < along.count; at += kRun) {
         const bool whole = at + kRun <= along.count;
@@ -58,6 +86,15 @@ struct Packer {
         const int64_t vector = kDepthMajor ? at : line, word = (kDepthMajor ? line : at) / kPerWord;
         pack_block(lines, whole ? at : 0, place(packed, vector, word, panel_words));
       }
+    }
+  }
+
+  // The processor can't guess where gathered lines lie. It follows a long one once that has begun.
+  HK_INLINE static void prefetch_lines(const Factor& factor, Range across, int64_t first, Range along) {
+    const int64_t bytes = std::min<int64_t>(along.count * sizeof(T), 4 * kCacheLine);
+    for (int64_t line = first; line < std::min(first + kLines, across.count); ++line) {
+      const T* start = line_of<T>(factor, across.first + line) + along.first;
+      for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch<kL1>(start, at);
     }
   }
 
@@ -71,11 +108,16 @@ struct Packer {
   }
 };
 
-template <class T, int kPerWord, bool kRight>
+template <int kPerWord, bool kRight>
 void pack(const Factor& factor, Range vectors, Range depth, float* packed) {
-  if (factor.depth_major) {
-    Packer<T, kPerWord, true, kRight>::pack(factor, vectors, depth, packed);
-  } else {
-    Packer<T, kPerWord, false, kRight>::pack(factor, vectors, depth, packed);
-  }
+  const auto pack_as = [&]<class T>(T) HK_LAMBDA {
+    if constexpr (kPerWord == 2 && std::is_same_v<T, Float16>) {
+      __builtin_trap();  // A product of bf16 has no such factor.
+    } else if (factor.depth_major) {
+      Packer<T, kPerWord, true, kRight>::pack(factor, vectors, depth, packed);
+    } else {
+      Packer<T, kPerWord, false, kRight>::pack(factor, vectors, depth, packed);
+    }
+  };
+  factor.packed.weights ? pack_as(Decoded<kPerWord>{}) : with_type(*factor.dtype, pack_as);
 }

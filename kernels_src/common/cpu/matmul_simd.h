@@ -33,8 +33,7 @@ inline Piece next_piece(const Product& product, const Piece& first, const Piece&
   return {first.cols, {at, std::min(first.depth.count, product.depth - at)}};
 }
 
-template <class T>
-Prefetcher prefetcher_for(const Factor& factor, const Piece& piece, int64_t steps) {
+inline Prefetcher prefetcher_for(const Factor& factor, const Piece& piece, int64_t steps) {
   if (factor.index || piece.depth.count == 0) return {};
   const Range across = factor.depth_major ? piece.depth : piece.cols;
   const Range along = factor.depth_major ? piece.cols : piece.depth;
@@ -43,45 +42,55 @@ Prefetcher prefetcher_for(const Factor& factor, const Piece& piece, int64_t step
     return Prefetcher(weights->row_codes(matrix, row + across.first) + (col + along.first) * bits / 8, across.count,
                       along.count * bits / 8, weights->row_bytes(), steps);
   }
-  return Prefetcher(line_of<T>(factor, across.first) + along.first, across.count, along.count * sizeof(T),
-                    factor.stride * sizeof(T), steps);
+  const int64_t bytes = size_of(*factor.dtype);
+  return Prefetcher(element(factor.data, *factor.dtype, across.first * factor.stride + along.first), across.count,
+                    along.count * bytes, factor.stride * bytes, steps);
 }
 
-template <class Unit, class T>
-void multiply_pieces(const Product& product, Tile& tile) {
+// A depth-major factor in fp32 needs no packing if its lines lie close together.
+template <class Unit>
+Left place_left(const Product& product, Range depth, float* space) {
+  constexpr int64_t kClose = 64;
+  const Factor& left = product.left;
+  const bool close = !left.index && left.stride > 0 && left.stride <= kClose;
+  if (Unit::kPerWord == 1 && left.dtype == Dtype::kFloat32 && left.depth_major && close) {
+    return {line_of<float>(left, depth.first), left.stride};
+  }
+  pack<Unit::kPerWord, false>(left, {0, product.rows}, depth, space);
+  return {space};
+}
+
+template <class Unit>
+void multiply_pieces(const Product& product, const Sums& sums) {
   Workspace& space = workspace();
   const Piece first = first_piece<Unit>(product);
+  Left left = {};
   for (Piece piece = first, next; piece.depth.count > 0; piece = next) {
     next = next_piece(product, first, piece);
     const int64_t words = ceil_div(piece.depth.count, Unit::kPerWord), panels = ceil_div(piece.cols.count, kPanelCols);
     const int64_t steps = panels * ceil_div(product.rows, Unit::kRows) * ceil_div(words, kWordStep);
-    Prefetcher prefetcher = prefetcher_for<T>(product.right, next, steps);
+    Prefetcher prefetcher = prefetcher_for(product.right, next, steps);
 
-    if (piece.cols.first == 0) pack<T, Unit::kPerWord, false>(product.left, {0, product.rows}, piece.depth, space.left);
-    if (product.right.packed.weights) {
-      using Decoded = std::conditional_t<Unit::kPerWord == 2, BFloat16, float>;
-      pack<Decoded, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
-    } else {
-      pack<T, Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
-    }
+    if (piece.cols.first == 0) left = place_left<Unit>(product, piece.depth, space.left);
+    pack<Unit::kPerWord, true>(product.right, piece.cols, piece.depth, space.right);
     for (int64_t col = 0; col < piece.cols.count; col += kPanelCols) {
-      const PanelProduct panel{space.left, space.right + col * round_up(words, kLanes),
-                               tile.rows[0] + piece.cols.first + col, words, piece.depth.first > 0};
-      Unit::run(product.rows, panel, prefetcher);
+      const Sums to{sums.data + piece.cols.first + col, sums.stride, sums.resume || piece.depth.first > 0};
+      Unit::run(product.rows, {left, space.right + col * round_up(words, kLanes), to, words}, prefetcher);
     }
   }
 }
 
-inline void multiply_packed(const Product& product, Tile& tile) {
-  if (product.dtype == Dtype::kFloat32) return multiply_pieces<VectorUnit<Fma>, float>(product, tile);
+// Each factor names its dtype, and the rows fit the workspace.
+inline void multiply_packed(const Product& product, const Sums& sums) {
 #if HK_SIMD_BITS == 512
-  if (bf16_unit() == Bf16Unit::kDotProduct) return multiply_pieces<VectorUnit<DotProduct>, BFloat16>(product, tile);
-  if (bf16_unit() == Bf16Unit::kAmx) {
+  const Bf16Unit unit = product.dtype == Dtype::kBFloat16 ? bf16_unit() : Bf16Unit::kWidened;
+  if (unit == Bf16Unit::kDotProduct) return multiply_pieces<VectorUnit<DotProduct>>(product, sums);
+  if (unit == Bf16Unit::kAmx) {
     const amx::Session session;
-    return multiply_pieces<AmxUnit, BFloat16>(product, tile);
+    return multiply_pieces<AmxUnit>(product, sums);
   }
 #endif
-  multiply_pieces<VectorUnit<Fma>, BFloat16>(product, tile);
+  multiply_pieces<VectorUnit<Fma>>(product, sums);
 }
 
 inline void decode_rows(const PackedLines& lines, int count, Dtype dtype, void* out) {

@@ -1,14 +1,21 @@
 // Part of matmul_simd.h: the inner loops. A unit multiplies all packed rows with one packed panel.
 
+// The left factor is packed or, if it has a word stride, depth-major where it lies.
+struct Left {
+  const float* data;
+  int64_t word_stride = 0;
+
+  Left from_row(int64_t row) const { return {data + row * (word_stride ? 1 : kLeftStride), word_stride}; }
+};
+
 struct PanelProduct {
-  const float* left;
+  Left left;
   const float* panel;
-  float* sums;
+  Sums sums;
   int64_t words;
-  bool resume;  // add to the sums of an earlier pass
 
   PanelProduct from_row(int64_t row) const {
-    return {left + row * kLeftStride, panel, sums + row * Tile::kStride, words, resume};
+    return {left.from_row(row), panel, {sums.data + row * sums.stride, sums.stride, sums.resume}, words};
   }
 };
 
@@ -23,14 +30,14 @@ struct VectorUnit {
   static constexpr int kPerWord = Instruction::kPerWord;
   static constexpr int kRows = HK_SIMD_BITS == 512 ? 12 : 6;
 
-  template <int kCount>
+  template <int kCount, bool kPacked>
   [[gnu::noinline]] static void run_rows(const PanelProduct& product, Prefetcher& shared_prefetcher) {
     Prefetcher prefetcher = shared_prefetcher;
-    const auto [left, panel, tile, words, resume] = product;
+    const auto [left, panel, to, words] = product;
     Floats sums[kCount][2];
     HK_UNROLL
     for (int i = 0; i < 2 * kCount; ++i) {
-      sums[i / 2][i % 2] = resume ? load(tile + i / 2 * Tile::kStride + i % 2 * kLanes) : Floats{};
+      sums[i / 2][i % 2] = to.resume ? load(to.data + i / 2 * to.stride + i % 2 * kLanes) : Floats{};
     }
     for (int64_t word = 0; word < words;) {
       prefetcher.step();
@@ -38,21 +45,27 @@ struct VectorUnit {
         const Floats low = load(panel + word * kPanelCols), high = load(panel + word * kPanelCols + kLanes);
         HK_UNROLL
         for (int row = 0; row < kCount; ++row) {
-          const Floats value = Floats(Words{} + load_bits<uint32_t>(left + row * kLeftStride + word));
+          const float* at = left.data + (kPacked ? row * kLeftStride + word : word * left.word_stride + row);
+          const Floats value = Floats(Words{} + load_bits<uint32_t>(at));
           sums[row][0] = Instruction::add(sums[row][0], value, low);
           sums[row][1] = Instruction::add(sums[row][1], value, high);
         }
       }
     }
     HK_UNROLL
-    for (int i = 0; i < 2 * kCount; ++i) store(tile + i / 2 * Tile::kStride + i % 2 * kLanes, sums[i / 2][i % 2]);
+    for (int i = 0; i < 2 * kCount; ++i) store(to.data + i / 2 * to.stride + i % 2 * kLanes, sums[i / 2][i % 2]);
     shared_prefetcher = prefetcher;
   }
 
   template <int kCount = kRows>
   static void run_group(int64_t rows, const PanelProduct& product, Prefetcher& prefetcher) {
-    if (rows == kCount) return run_rows<kCount>(product, prefetcher);
-    if constexpr (kCount > 1) run_group<kCount - 1>(rows, product, prefetcher);
+    if constexpr (kCount > 1) {
+      if (rows < kCount) return run_group<kCount - 1>(rows, product, prefetcher);
+    }
+    if constexpr (kPerWord == 1) {
+      if (product.left.word_stride) return run_rows<kCount, false>(product, prefetcher);
+    }
+    run_rows<kCount, true>(product, prefetcher);
   }
 
   // The groups are of even size: a short last one would have too few sums to hide the instruction's latency.
@@ -80,12 +93,13 @@ struct DotProduct {
 struct AmxUnit {
   static constexpr int kPerWord = 2;
   static constexpr int kRows = 2 * amx::kRows;
+  static_assert(amx::kRows == Sums::kRowStep);
 
   template <int kFirst>
-  HK_INLINE static void begin_sums(const PanelProduct& product) {
-    if (product.resume) {
-      amx::stream<kFirst>(product.sums, Tile::kStride);
-      amx::stream<kFirst + 1>(product.sums + kLanes, Tile::kStride);
+  HK_INLINE static void begin_sums(const Sums& sums) {
+    if (sums.resume) {
+      amx::stream<kFirst>(sums.data, sums.stride);
+      amx::stream<kFirst + 1>(sums.data + kLanes, sums.stride);
     } else {
       amx::zero<kFirst>();
       amx::zero<kFirst + 1>();
@@ -93,32 +107,32 @@ struct AmxUnit {
   }
 
   template <int kFirst>
-  HK_INLINE static void end_sums(const PanelProduct& product) {
-    amx::store<kFirst>(product.sums, Tile::kStride);
-    amx::store<kFirst + 1>(product.sums + kLanes, Tile::kStride);
+  HK_INLINE static void end_sums(const Sums& sums) {
+    amx::store<kFirst>(sums.data, sums.stride);
+    amx::store<kFirst + 1>(sums.data + kLanes, sums.stride);
   }
 
   template <bool kBothHalves>
   static void run_rows(const PanelProduct upper, Prefetcher& shared_prefetcher) {
     Prefetcher prefetcher = shared_prefetcher;
     const PanelProduct lower = upper.from_row(amx::kRows);
-    begin_sums<0>(upper);
-    if constexpr (kBothHalves) begin_sums<2>(lower);
+    begin_sums<0>(upper.sums);
+    if constexpr (kBothHalves) begin_sums<2>(lower.sums);
     for (int64_t word = 0; word < upper.words; word += kWordStep) {
-      amx::stream<4>(upper.left + word, kLeftStride);
+      amx::stream<4>(upper.left.data + word, kLeftStride);
       amx::load<6>(upper.panel + word * kPanelCols, kPanelCols);
       amx::multiply_add<0, 4, 6>();
       amx::load<7>(upper.panel + word * kPanelCols + kLanes, kPanelCols);
       amx::multiply_add<1, 4, 7>();
       if constexpr (kBothHalves) {
-        amx::stream<5>(lower.left + word, kLeftStride);
+        amx::stream<5>(lower.left.data + word, kLeftStride);
         amx::multiply_add<2, 5, 6>();
         amx::multiply_add<3, 5, 7>();
       }
       prefetcher.step();
     }
-    end_sums<0>(upper);
-    if constexpr (kBothHalves) end_sums<2>(lower);
+    end_sums<0>(upper.sums);
+    if constexpr (kBothHalves) end_sums<2>(lower.sums);
     shared_prefetcher = prefetcher;
   }
 

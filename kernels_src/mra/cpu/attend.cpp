@@ -18,22 +18,16 @@ Softmax start_softmax(float top = -FLT_MAX, float sum = 0) {
 
 // Adds the keys that query block a meets to its softmax, and their weighted values to `out`.
 template <class Level, class Inputs>
-void add_keys(const Level& level, const Inputs& inputs, int64_t a, float scale, Softmax& softmax, Panel& out) {
-  const int64_t dim = level.sizes.dim;
-  Panel queries;
-  Rows rows;
-  Square weights;
-  float keep[kBlock];
-  load(queries, level.block(inputs.q, a));
-  for (int64_t b = 0; b < level.blocks(); ++b) {
-    if (!level.meet(a, b)) continue;
-    const Block keys = level.block(inputs.k, b);
-    load(rows, keys);
-    set_product(weights.at, rows.factor(dim), queries.at, scale);
-    weigh(weights, level.pairs(a, b, OnLanes::kQueries), keys.present, softmax, keep);
-    load(rows, level.block(inputs.v, b));
-    add_product(out.at, rows.factor(dim).transposed(), weights.at, 1, keep);
-  }
+void add_keys(const Level& level, const Inputs& inputs, int64_t a, float scale, Softmax& softmax, Rows& out) {
+  const Block q = level.block(inputs.q, 0), k = level.block(inputs.k, 0), v = level.block(inputs.v, 0);
+  for_each_meeting(level, a, OnLanes::kQueries, [&](const Meeting& meeting) {
+    Scores weights;
+    float keep[kBlock];
+    find_scores(weights, meeting, k, q, scale);
+    weigh(weights, meeting, softmax, keep);
+    scale_rows(out, v.dim, keep);
+    add_weighted(out, meeting, weights, v);
+  });
 }
 
 }  // namespace
@@ -49,7 +43,7 @@ void attend(Context& context, const Attention& attention, const Heads& out, cons
     for_each_part(sizes, sizes.words(), 2 * sizes.words(), [&](int64_t head, int64_t a) {
       const Coarse coarse(Fine(attention, head));
       Softmax softmax = start_softmax();
-      Panel values;
+      Rows values;
       broadcast(values, dim);
       add_keys(coarse, means, a, attention.scale, softmax, values);
       store(coarse.block(coarse_out, a), values);
@@ -70,7 +64,7 @@ void attend(Context& context, const Attention& attention, const Heads& out, cons
     if (lost) normalizers.peaks[row] = NAN;
 
     Softmax softmax = has_coarse ? start_softmax(normalizers.peaks[row], coarse_sums[row]) : start_softmax();
-    Panel values;
+    Rows values;
     broadcast(values, dim, has_coarse ? coarse_out + row * dim : nullptr);
     add_keys(fine, attention.inputs, a, attention.scale, softmax, values);
 
@@ -80,9 +74,7 @@ void attend(Context& context, const Attention& attention, const Heads& out, cons
       inverses[i] = 1 / (softmax.sums[i] + extra);
       normalizers.log_sums[row * kBlock + i] = softmax.tops[i] + std::log(softmax.sums[i] + extra);
     }
-    for (int64_t d = 0; d < dim; ++d) {
-      for (int i = 0; i < kBlock; ++i) values.at[d * kBlock + i] *= inverses[i];
-    }
+    scale_rows(values, dim, inverses);
     store(fine.block(out, a), values);
   });
 }

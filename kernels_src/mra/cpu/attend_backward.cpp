@@ -24,60 +24,39 @@ struct Sweep {
   Level level;
   Inputs inputs;
   Tensor grad_out;
-  const float *log_sums, *deltas;  // of this head
+  QueryTerms terms;
   float scale;
 
-  QueryTerms terms(int64_t a) const {
-    const int64_t first = a * kBlock, count = std::min<int64_t>(kBlock, level.length() - first);
-    QueryTerms terms{};
-    std::copy_n(log_sums + first, count, terms.log_sums);
-    std::copy_n(deltas + first, count, terms.deltas);
-    return terms;
+  void add_query_grads(int64_t a, Rows& grad_q) const {
+    const Block q = head(inputs.q), k = head(inputs.k), v = head(inputs.v), upstream = head(grad_out);
+    for_each_meeting(level, a, OnLanes::kQueries, [&](const Meeting& meeting) {
+      Scores shares, grads;
+      find_scores(grads, meeting, v, upstream);
+      find_scores(shares, meeting, k, q, scale);
+      weigh_backward(shares, grads, meeting, terms, scale);
+      add_weighted(grad_q, meeting, grads, k);
+    });
   }
 
-  void add_query_grads(int64_t a, Panel& grad_q) const {
-    const int64_t dim = level.sizes.dim;
-    const QueryTerms own = terms(a);
-    Panel queries, upstream;
-    Rows keys, values;
-    Square shares, grads;
-    load(queries, level.block(inputs.q, a));
-    load(upstream, level.block(grad_out, a));
-    for (int64_t b = 0; b < level.blocks(); ++b) {
-      if (!level.meet(a, b)) continue;
-      load(values, level.block(inputs.v, b));
-      set_product(grads.at, values.factor(dim), upstream.at);
-      load(keys, level.block(inputs.k, b));
-      set_product(shares.at, keys.factor(dim), queries.at, scale);
-      weigh_backward(shares, grads, level.pairs(a, b, OnLanes::kQueries), own, OnLanes::kQueries);
-      add_product(grad_q.at, keys.factor(dim).transposed(), grads.at, scale);
-    }
+  void add_key_grads(int64_t b, Rows& grad_k, Rows& grad_v) const {
+    const Block q = head(inputs.q), k = head(inputs.k), v = head(inputs.v), upstream = head(grad_out);
+    for_each_meeting(level, b, OnLanes::kKeys, [&](const Meeting& meeting) {
+      Scores shares, grads;
+      find_scores(shares, meeting, q, k, scale);
+      find_scores(grads, meeting, upstream, v);
+      weigh_backward(shares, grads, meeting, terms, scale);
+      add_weighted(grad_v, meeting, shares, upstream);
+      add_weighted(grad_k, meeting, grads, q);
+    });
   }
 
-  void add_key_grads(int64_t b, Panel& grad_k, Panel& grad_v) const {
-    const int64_t dim = level.sizes.dim;
-    Panel keys, values;
-    Rows queries, upstream;
-    Square shares, grads;
-    load(keys, level.block(inputs.k, b));
-    load(values, level.block(inputs.v, b));
-    for (int64_t a = 0; a < level.blocks(); ++a) {
-      if (!level.meet(a, b)) continue;
-      load(queries, level.block(inputs.q, a));
-      set_product(shares.at, queries.factor(dim), keys.at, scale);
-      load(upstream, level.block(grad_out, a));
-      set_product(grads.at, upstream.factor(dim), values.at);
-      weigh_backward(shares, grads, level.pairs(a, b, OnLanes::kKeys), terms(a), OnLanes::kKeys);
-      add_product(grad_v.at, upstream.factor(dim).transposed(), shares.at);
-      add_product(grad_k.at, queries.factor(dim).transposed(), grads.at, scale);
-    }
-  }
+  Block head(const Tensor& tensor) const { return level.block(tensor, 0); }
 
   // Writes the gradients of one block. They start from `factor` times a row each, or from zero for a null row.
   void write_grads(int64_t block, const Inputs& grads, const float* q_row = nullptr, const float* k_row = nullptr,
                    const float* v_row = nullptr, float factor = 1) const {
     const int64_t dim = level.sizes.dim;
-    Panel first, second;
+    Rows first, second;
     broadcast(first, dim, q_row, factor);
     add_query_grads(block, first);
     store(level.block(grads.q, block), first);
@@ -121,9 +100,9 @@ void attend_backward(Context& context, const Attention& attention, const Heads& 
 
   if (full) {
     for_each_part(sizes, sizes.words(), 7 * sizes.words(), [&](int64_t head, int64_t block) {
-      const Sweep<Coarse, Means, float*> sweep{
-          Coarse(Fine(attention, head)),     Means(sizes, attention.summary.means), coarse_grad_out,
-          normalizers.peaks + head * blocks, coarse_deltas + head * blocks,         attention.scale};
+      const QueryTerms terms{normalizers.peaks + head * blocks, coarse_deltas + head * blocks};
+      const Sweep<Coarse, Means, float*> sweep{Coarse(Fine(attention, head)), Means(sizes, attention.summary.means),
+                                               coarse_grad_out, terms, attention.scale};
       sweep.write_grads(block, Means(sizes, mean_grads));
     });
   }
@@ -132,8 +111,8 @@ void attend_backward(Context& context, const Attention& attention, const Heads& 
   for_each_part(sizes, blocks, 28, [&](int64_t head, int64_t block) {
     const Fine fine(attention, head);
     const int64_t first = head * blocks * kBlock;
-    const Sweep<Fine, Qkv, Heads> sweep{fine,           attention.inputs, grad_out, normalizers.log_sums + first,
-                                        deltas + first, attention.scale};
+    const QueryTerms terms{normalizers.log_sums + first, deltas + first};
+    const Sweep<Fine, Qkv, Heads> sweep{fine, attention.inputs, grad_out, terms, attention.scale};
     if (!full) {
       // No coarse term takes a lost row's NaN to the other blocks.
       const bool any_lost = fine.any_block([&](int64_t a) { return std::isnan(normalizers.peaks[head * blocks + a]); });

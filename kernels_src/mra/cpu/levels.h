@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
+#include "common/cpu/matmul.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "tiles.h"
@@ -13,6 +15,9 @@
 namespace hk::mra::cpu {
 
 inline uint32_t first_bits(int64_t count) { return count >= 32 ? ~0u : (1u << count) - 1; }
+
+// Of each row of a block: the lanes of another block with which it counts.
+using Pairs = std::array<uint32_t, kBlock>;
 
 // What a block's sum is divided by to give its mean.
 inline float mean_divisor(uint32_t tokens) { return std::popcount(tokens) + kEpsilon; }
@@ -48,6 +53,7 @@ class Fine {
   int64_t length() const { return sizes.length; }
   int64_t blocks() const { return sizes.blocks(); }
   uint32_t present(int64_t block) const { return tokens_[block] & first_bits(length() - block * kBlock); }
+  int tokens(int64_t) const { return 1; }
   uint32_t selected(int64_t a, int64_t word) const { return selection_[a * sizes.words() + word]; }
   bool meet(int64_t a, int64_t b) const { return (selected(a, b / 32) >> b % 32 & 1) && present(a) && present(b); }
 
@@ -80,11 +86,8 @@ class Fine {
   }
 
   Pairs pairs(int64_t a, int64_t b, OnLanes on_lanes) const {
-    const uint32_t lanes = present(on_lanes == OnLanes::kQueries ? a : b);
-    const uint32_t rows = present(on_lanes == OnLanes::kQueries ? b : a);
     Pairs pairs;
-    for (int row = 0; row < kBlock; ++row) pairs.lanes[row] = rows >> row & 1 ? lanes : 0;
-    std::fill_n(pairs.counts, kBlock, 1.f);
+    pairs.fill(present(on_lanes == OnLanes::kQueries ? a : b));
     return pairs;
   }
 
@@ -103,6 +106,7 @@ class Coarse {
 
   int64_t length() const { return sizes.blocks(); }
   int64_t blocks() const { return sizes.words(); }
+  int tokens(int64_t position) const { return std::popcount(fine_.present(position)); }
   bool meet(int64_t a, int64_t b) const { return present(a) && present(b); }
 
   uint32_t present(int64_t block) const {
@@ -121,14 +125,13 @@ class Coarse {
   Pairs pairs(int64_t a, int64_t b, OnLanes on_lanes) const {
     const uint32_t queries = present(a), keys = present(b);
     Pairs pairs{};
-    for (int j = 0; j < rows(b); ++j) pairs.counts[j] = std::popcount(fine_.present(b * kBlock + j));
     for (int i = 0; i < kBlock; ++i) {
       if (!(queries >> i & 1)) continue;
       const uint32_t left = keys & ~fine_.selected(a * kBlock + i, b);
       if (on_lanes == OnLanes::kKeys) {
-        pairs.lanes[i] = left;
+        pairs[i] = left;
       } else {
-        for (int j = 0; j < kBlock; ++j) pairs.lanes[j] |= (left >> j & 1) << i;
+        for (int j = 0; j < kBlock; ++j) pairs[j] |= (left >> j & 1) << i;
       }
     }
     return pairs;
@@ -157,11 +160,41 @@ inline bool is_spoilt(const Fine& fine, const Means& means) {
   return fine.any_block([&](int64_t b) { return is_spoilt(fine, means.q, b) || is_spoilt(fine, means.k, b); });
 }
 
-// Every position gets factor * row, or zeros if there is no row. Features beyond dim are zero up to a whole vector.
-inline void broadcast(Panel& panel, int64_t dim, const float* row = nullptr, float factor = 1) {
-  for (int64_t d = 0; d < round_up(dim, 16); ++d) {
-    std::fill_n(panel.at + d * kBlock, kBlock, row && d < dim ? factor * row[d] : 0.f);
+// Calls body(meeting) until `block` has met all its partners.
+template <class Level, class Body>
+void for_each_meeting(const Level& level, int64_t block, OnLanes on_lanes, const Body& body) {
+  const uint32_t present = level.present(block);
+  if (!present) return;
+  const auto add = [&](Positions& to, int64_t position) {
+    to.at[to.count] = position;
+    to.tokens[to.count++] = level.tokens(position);
+  };
+  Meeting meeting;
+  meeting.on_lanes = on_lanes;
+  for (int i = 0; i < kBlock; ++i)
+    add(meeting.lanes, block * kBlock + (present >> i & 1 ? i : std::countr_zero(present)));
+  for (int64_t other = 0; other < level.blocks(); ++other) {
+    const auto [a, b] = on_lanes == OnLanes::kQueries ? std::pair{block, other} : std::pair{other, block};
+    if (!level.meet(a, b)) continue;
+    if (meeting.rows.count + kBlock > Positions::kMost) {
+      body(meeting);
+      meeting.rows.count = 0;
+    }
+    const Pairs pairs = level.pairs(a, b, on_lanes);
+    for (uint32_t bits = level.present(other); bits; bits &= bits - 1) {
+      meeting.pairs[meeting.rows.count] = pairs[std::countr_zero(bits)];
+      add(meeting.rows, other * kBlock + std::countr_zero(bits));
+    }
   }
+  if (meeting.rows.count > 0) body(meeting);
+}
+
+// Every position gets factor * row, or zeros if there is no row. The features that a product writes beyond dim are
+// zero.
+inline void broadcast(Rows& rows, int64_t dim, const float* row = nullptr, float factor = 1) {
+  const int64_t padded = round_up(dim, hk::cpu::Tile::kColStep);
+  for (int64_t d = 0; d < padded; ++d) rows.at[0][d] = row && d < dim ? factor * row[d] : 0.f;
+  for (int i = 1; i < kBlock; ++i) std::copy_n(rows.at[0], padded, rows.at[i]);
 }
 
 }  // namespace hk::mra::cpu

@@ -55,17 +55,10 @@ class Ranks {
  private:
   void multiply(int64_t group) {
     const Coarse coarse(fine_);
-    Rows queries;
-    Panel keys;
-    Square square;
-    load(queries, coarse.block(means_.q, group));
-    for (int64_t word = 0; word < coarse.blocks(); ++word) {
-      load(keys, coarse.block(means_.k, word));
-      set_product(square.at, queries.factor(fine_.sizes.dim), keys.at, scale_);
-      for (int i = 0; i < kBlock; ++i) {
-        std::copy_n(square.at + i * kBlock, kBlock, logits_ + i * width(fine_.sizes) + word * kBlock);
-      }
-    }
+    const int64_t dim = fine_.sizes.dim, rows = coarse.rows(group), stride = width(fine_.sizes);
+    const hk::cpu::Factor queries{coarse.row(means_.q, group * kBlock), dim}, keys{coarse.row(means_.k, 0), dim};
+    hk::cpu::multiply({queries, keys, rows, coarse.length(), dim, Dtype::kFloat32}, {logits_, stride});
+    for (int64_t i = 0; i < rows * stride; ++i) logits_[i] *= scale_;
   }
 
   // Overwrites the logits with scores.

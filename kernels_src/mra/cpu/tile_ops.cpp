@@ -5,14 +5,15 @@
 #include <numeric>
 #include <span>
 
+#include "common/cpu/matmul.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
-#include "tiles.h"
+#include "mra.h"
 
 namespace hk::mra {
 namespace {
 
-using namespace cpu;
+using hk::cpu::Factor;
 
 constexpr int64_t kTileSize = kBlock * kBlock;
 
@@ -25,10 +26,8 @@ int64_t key_block(const TileList& list, int64_t tile) {
   return tile / list.tiles * list.key_blocks + list.indices[tile] % list.key_blocks;
 }
 
-// A block stored as [dim][position].
-Factor by_feature(const float* blocks, int64_t block, int64_t dim) {
-  return {blocks + block * dim * kBlock, dim, kBlock, kBlock, 1};
-}
+// The features of a block that is stored as [dim][position].
+Factor by_feature(const float* blocks, int64_t block, int64_t dim) { return {blocks + block * dim * kBlock, kBlock}; }
 
 // Calls body(tile, its place in out), where out holds all tiles.
 template <class Body>
@@ -84,8 +83,9 @@ void index_max(Context& context, const TileList& list, const float* values, floa
 
 void mm_to_sparse(Context&, const TileList& list, const float* queries, const float* keys, int64_t dim, float* out) {
   write_tiles(list, out, [&](int64_t tile, float* to) {
-    set_product(to, by_feature(keys, key_block(list, tile), dim).transposed(),
-                queries + query_block(list, tile) * dim * kBlock);
+    const Factor left = by_feature(keys, key_block(list, tile), dim).transposed();
+    const Factor right = by_feature(queries, query_block(list, tile), dim).transposed();
+    hk::cpu::multiply({left, right, kBlock, kBlock, dim, Dtype::kFloat32}, {to, kBlock});
   });
 }
 
@@ -95,17 +95,22 @@ void sparse_dense_mm(Context& context, const TileList& list, const float* sparse
     float* sums = out + row * dim * kBlock;
     std::fill_n(sums, dim * kBlock, 0.f);
     for (const int64_t tile : tiles) {
-      add_product(sums, by_feature(dense, key_block(list, tile), dim), sparse + tile * kTileSize);
+      const Factor left = by_feature(dense, key_block(list, tile), dim), right{sparse + tile * kTileSize, kBlock, true};
+      hk::cpu::multiply({left, right, dim, kBlock, kBlock, Dtype::kFloat32}, {sums, kBlock, true});
     }
   });
 }
 
 void reduce_sum(Context& context, const TileList& list, const float* sparse, float* out) {
-  float ones[kBlock];
-  std::fill_n(ones, kBlock, 1.f);
   for_each_query_block(context, list, [&](int64_t row, std::span<const int64_t> tiles) {
     float sums[kBlock] = {};
-    for (const int64_t tile : tiles) add_product(sums, by_feature(ones, 0, 1), sparse + tile * kTileSize);
+    for (const int64_t tile : tiles) {
+      float parts[kBlock] = {};
+      for (int j = 0; j < kBlock; ++j) {
+        for (int i = 0; i < kBlock; ++i) parts[i] += sparse[tile * kTileSize + j * kBlock + i];
+      }
+      for (int i = 0; i < kBlock; ++i) sums[i] += parts[i];
+    }
     std::copy_n(sums, kBlock, out + row * kBlock);
   });
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "common/cpu/matmul.h"
 #include "common/cpu/simd.h"
 
 namespace hk::mra::cpu {
@@ -15,19 +16,16 @@ constexpr auto kOnes = [] {
   return ones;
 }();
 
+hk::cpu::Factor gathered(const Block& head, const Positions& positions) {
+  return {.data = head.data, .stride = head.row_stride, .index = positions.at};
+}
+
 }  // namespace
 
 void load(Rows& to, const Block& from) { HK_SIMD_CALL(load_rows(to, from)); }
-void load(Panel& to, const Block& from) { HK_SIMD_CALL(load_panel(to, from)); }
-void store(const Block& to, const Panel& from) { HK_SIMD_CALL(store_panel(to, from)); }
+void store(const Block& to, const Rows& from) { HK_SIMD_CALL(store_rows(to, from)); }
 
-void set_product(float* out, const Factor& left, const float* right, float scale) {
-  HK_SIMD_CALL(product<false>(out, left, right, scale, nullptr));
-}
-
-void add_product(float* out, const Factor& left, const float* right, float scale, const float* keep) {
-  HK_SIMD_CALL(product<true>(out, left, right, scale, keep));
-}
+void scale_rows(Rows& rows, int64_t dim, const float* factors) { HK_SIMD_CALL(scale_rows(rows, dim, factors)); }
 
 void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights) {
   HK_SIMD_CALL(sum_rows(sums, rows, dim, weights ? weights : kOnes.data()));
@@ -35,15 +33,29 @@ void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights) 
 
 void dot_rows(float* dots, const Rows& a, const Rows& b, int64_t dim) { HK_SIMD_CALL(dot_rows(dots, a, b, dim)); }
 
-void weigh(Square& logits, const Pairs& pairs, uint32_t present, Softmax& softmax, float* keep) {
-  HK_SIMD_CALL(weigh(logits, pairs, present, softmax, keep));
+void find_scores(Scores& scores, const Meeting& meeting, const Block& on_rows, const Block& on_lanes, float scale) {
+  const int rows = meeting.rows.count;
+  multiply(
+      {gathered(on_rows, meeting.rows), gathered(on_lanes, meeting.lanes), rows, kBlock, on_rows.dim, on_rows.dtype},
+      hk::cpu::Sums{scores.at[0], kBlock});
+  if (scale != 1) HK_SIMD_CALL(scale_scores(scores, rows, scale));
 }
 
-void weigh_backward(Square& logits, Square& grads, const Pairs& pairs, const QueryTerms& terms, OnLanes on_lanes) {
-  if (on_lanes == OnLanes::kQueries) {
-    HK_SIMD_CALL(weigh_backward<true>(logits, grads, pairs, terms));
+void add_weighted(Rows& sums, const Meeting& meeting, const Scores& weights, const Block& on_rows) {
+  const hk::cpu::Factor left{.data = weights.at, .stride = kBlock, .depth_major = true, .dtype = Dtype::kFloat32};
+  multiply({left, gathered(on_rows, meeting.rows).transposed(), kBlock, on_rows.dim, meeting.rows.count, on_rows.dtype},
+           hk::cpu::Sums{sums.at[0], Rows::kStride, true});
+}
+
+void weigh(Scores& logits, const Meeting& meeting, Softmax& softmax, float* keep) {
+  HK_SIMD_CALL(weigh(logits, meeting, softmax, keep));
+}
+
+void weigh_backward(Scores& logits, Scores& grads, const Meeting& meeting, const QueryTerms& terms, float scale) {
+  if (meeting.on_lanes == OnLanes::kQueries) {
+    HK_SIMD_CALL(weigh_backward<true>(logits, grads, meeting, terms, scale));
   } else {
-    HK_SIMD_CALL(weigh_backward<false>(logits, grads, pairs, terms));
+    HK_SIMD_CALL(weigh_backward<false>(logits, grads, meeting, terms, scale));
   }
 }
 

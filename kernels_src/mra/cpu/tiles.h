@@ -1,7 +1,6 @@
-// The SIMD steps, each on one block of positions or one pair of blocks in fp32.
+// The steps of attention between one block of positions and its partners, with sums in fp32.
 //
-// One block of a pair lies along the vector lanes and the other along the rows, whose elements are broadcast. No step
-// sums across lanes, and any head size fills whole vectors.
+// The block lies along the vector lanes, and the partners along the rows. So no step of the softmax sums across lanes.
 #pragma once
 
 #include <cstdint>
@@ -10,30 +9,10 @@
 
 namespace hk::mra::cpu {
 
-// Element (row, step) of a product's left factor is data[row * row_stride + step * step_stride].
-struct Factor {
-  const float* data;
-  int64_t rows, steps, row_stride, step_stride;
-
-  Factor transposed() const { return {data, steps, rows, step_stride, row_stride}; }
-};
-
 // A block as [position][feature]. Rows are an odd number of cache lines apart, to spread them over the cache's sets.
 struct alignas(64) Rows {
   static constexpr int kStride = kMaxDim + 16;
   float at[kBlock][kStride];
-
-  Factor factor(int64_t dim) const { return {at[0], kBlock, dim, kStride, 1}; }
-};
-
-// A block as [feature][position].
-struct alignas(64) Panel {
-  float at[kMaxDim * kBlock];
-};
-
-// A pair of blocks as [row][lane].
-struct alignas(64) Square {
-  float at[kBlock * kBlock];
 };
 
 // The rows of one block in a tensor. Only the positions in `present` are read, and the others count as zero.
@@ -45,13 +24,10 @@ struct Block {
 };
 
 void load(Rows& to, const Block& from);
-void load(Panel& to, const Block& from);
-void store(const Block& to, const Panel& from);
+void store(const Block& to, const Rows& from);
 
-// out = scale * left @ right, and out = keep * out + scale * left @ right with one `keep` a lane, or 1 if it is null.
-// right and out have kBlock columns.
-void set_product(float* out, const Factor& left, const float* right, float scale = 1);
-void add_product(float* out, const Factor& left, const float* right, float scale = 1, const float* keep = nullptr);
+// rows[i] *= factors[i]
+void scale_rows(Rows& rows, int64_t dim, const float* factors);
 
 // sums[d] = the sum over i of weights[i] * rows[i][d]. Null weights are 1.
 void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights = nullptr);
@@ -59,29 +35,53 @@ void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights =
 // dots[i] = the sum over d of a[i][d] * b[i][d].
 void dot_rows(float* dots, const Rows& a, const Rows& b, int64_t dim);
 
-// Which elements of a square count, and for how many tokens each key stands.
-struct Pairs {
-  uint32_t lanes[kBlock];  // of each row
-  float counts[kBlock];
+// Positions of one head that have tokens.
+struct Positions {
+  static constexpr int kMost = 8 * kBlock;
+
+  int count = 0;
+  int32_t at[kMost];
+  float tokens[kMost];  // for how many each stands
 };
+
+enum class OnLanes { kQueries, kKeys };
+
+// A block with some of its partners. A lane without a token repeats another's position, and is in no pair.
+struct Meeting {
+  OnLanes on_lanes;
+  Positions lanes, rows;
+  uint32_t pairs[Positions::kMost];  // of each row: the lanes with which it counts
+};
+
+// A value for each row and lane of a meeting.
+struct alignas(64) Scores {
+  float at[Positions::kMost][kBlock];
+};
+
+// These two read whole heads, each of which is given by its first block.
+//
+// scores[row][lane] = scale * dot(on_rows[row], on_lanes[lane])
+void find_scores(Scores& scores, const Meeting& meeting, const Block& on_rows, const Block& on_lanes, float scale = 1);
+
+// sums[lane] += the sum over the rows of weights[row][lane] * on_rows[row]
+void add_weighted(Rows& sums, const Meeting& meeting, const Scores& weights, const Block& on_rows);
 
 // An online softmax of the queries along the lanes.
 struct Softmax {
   float tops[kBlock], sums[kBlock];
 };
 
-// Turns logits into weights, and gives the factors by which earlier weights shrink. Each key in `present` can raise
-// the top, whether or not it counts.
-void weigh(Square& logits, const Pairs& pairs, uint32_t present, Softmax& softmax, float* keep);
+// Turns logits into weights, and gives the factors by which earlier weights shrink. Each key can raise the top, whether
+// or not it counts.
+void weigh(Scores& logits, const Meeting& meeting, Softmax& softmax, float* keep);
 
-// Of each query: the logarithm of its softmax's denominator, and the dot product of its result and that one's gradient.
+// Of each query of a head: the logarithm of its softmax's denominator, and the dot product of its result and that one's
+// gradient.
 struct QueryTerms {
-  float log_sums[kBlock], deltas[kBlock];
+  const float *log_sums, *deltas;
 };
 
-enum class OnLanes { kQueries, kKeys };
-
-// Turns logits into shares of the softmax, and the gradients of those shares into the gradients of the logits.
-void weigh_backward(Square& logits, Square& grads, const Pairs& pairs, const QueryTerms& terms, OnLanes on_lanes);
+// Turns logits into shares of the softmax, and the gradients of those shares into `scale` times those of the logits.
+void weigh_backward(Scores& logits, Scores& grads, const Meeting& meeting, const QueryTerms& terms, float scale);
 
 }  // namespace hk::mra::cpu

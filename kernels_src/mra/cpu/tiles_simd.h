@@ -39,75 +39,23 @@ void write_rows(T* data, const Block& block, const Rows& rows) {
   }
 }
 
-// Both sizes are rounded up to whole vectors.
-void transpose_matrix(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows,
-                      int64_t columns) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      Floats part[kLanes];
-      HK_UNROLL
-      for (int i = 0; i < kLanes; ++i) part[i] = load(from + (row + i) * from_stride + column);
-      transpose(part);
-      HK_UNROLL
-      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_stride + row, part[i]);
-    }
-  }
-}
-
 void load_rows(Rows& to, const Block& from) {
   with_type(from.dtype, [&]<class T>(T) { read_rows(static_cast<const T*>(from.data), from, to); });
 }
 
-void load_panel(Panel& to, const Block& from) {
-  Rows rows;
-  load_rows(rows, from);
-  transpose_matrix(to.at, kBlock, rows.at[0], Rows::kStride, kBlock, from.dim);
+void store_rows(const Block& to, const Rows& from) {
+  with_type(to.dtype, [&]<class T>(T) { write_rows(static_cast<T*>(to.data), to, from); });
 }
 
-void store_panel(const Block& to, const Panel& from) {
-  Rows rows;
-  transpose_matrix(rows.at[0], Rows::kStride, from.at, kBlock, to.dim, kBlock);
-  with_type(to.dtype, [&]<class T>(T) { write_rows(static_cast<T*>(to.data), to, rows); });
+// Up to a whole vector.
+HK_INLINE void scale_values(float* values, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i += kLanes) store(values + i, factor * load(values + i));
 }
 
-// kRows rows of the product from `row` on, two vectors of each at a time.
-template <int kRows, bool kAdd>
-HK_INLINE void product_rows(float* out, const Factor& left, int64_t row, const float* right, float scale,
-                            const float* keep) {
-  const int64_t steps = left.steps, row_stride = left.row_stride, step_stride = left.step_stride;
-  for (int lane = 0; lane < kBlock; lane += 2 * kLanes) {
-    Floats sums[kRows][2] = {};
-    const float* column = left.data + row * row_stride;
-    for (int64_t step = 0; step < steps; ++step, column += step_stride) {
-      const Floats low = load(right + step * kBlock + lane), high = load(right + step * kBlock + lane + kLanes);
-      HK_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const Floats factor = splat(column[i * row_stride]);
-        sums[i][0] = fma(factor, low, sums[i][0]);
-        sums[i][1] = fma(factor, high, sums[i][1]);
-      }
-    }
-    HK_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Floats kept = keep ? load(keep + lane + half * kLanes) : splat(1);
-      HK_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        float* to = out + (row + i) * kBlock + lane + half * kLanes;
-        store(to, kAdd ? fma(load(to), kept, scale * sums[i][half]) : scale * sums[i][half]);
-      }
-    }
-  }
-}
+void scale_scores(Scores& scores, int rows, float scale) { scale_values(scores.at[0], rows * kBlock, scale); }
 
-template <bool kAdd>
-void product(float* out, const Factor& left, const float* right, float scale, const float* keep) {
-  constexpr int kMostRows = kLanes == 16 ? 8 : 6;  // what the registers hold
-  int64_t row = 0;
-  for (; row + kMostRows <= left.rows && left.rows - row != kMostRows + 2; row += kMostRows) {
-    product_rows<kMostRows, kAdd>(out, left, row, right, scale, keep);
-  }
-  for (; row + 4 <= left.rows; row += 4) product_rows<4, kAdd>(out, left, row, right, scale, keep);
-  for (; row < left.rows; ++row) product_rows<1, kAdd>(out, left, row, right, scale, keep);
+void scale_rows(Rows& rows, int64_t dim, const float* factors) {
+  for (int i = 0; i < kBlock; ++i) scale_values(rows.at[i], dim, factors[i]);
 }
 
 void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights) {
@@ -137,39 +85,54 @@ HK_INLINE Floats where_set(uint32_t bits, int first_lane, Floats value) {
   return (bits & lane_bits(Lanes{}) << first_lane) != 0 ? value : Floats{};
 }
 
-void weigh(Square& logits, const Pairs& pairs, uint32_t present, Softmax& softmax, float* keep) {
-  for (int lane = 0; lane < kBlock; lane += kLanes) {
-    float* column = logits.at + lane;
-    const Floats old_top = load(softmax.tops + lane);
-    Floats top = old_top, total = {};
-    for (int j = 0; j < kBlock; ++j) {
-      const Floats logit = load(column + j * kBlock);
-      if (present >> j & 1) top = logit > top ? logit : top;
+void weigh(Scores& logits, const Meeting& meeting, Softmax& softmax, float* keep) {
+  constexpr int kVectors = kBlock / kLanes;
+  const Positions& keys = meeting.rows;
+  Floats tops[kVectors], totals[kVectors] = {};
+  std::memcpy(tops, softmax.tops, sizeof tops);
+  for (int row = 0; row < keys.count; ++row) {
+    HK_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const Floats logit = load(logits.at[row] + i * kLanes);
+      tops[i] = logit > tops[i] ? logit : tops[i];
     }
-    for (int j = 0; j < kBlock; ++j) {
+  }
+  for (int row = 0; row < keys.count; ++row) {
+    HK_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      float* at = logits.at[row] + i * kLanes;
       const Floats weight =
-          where_set(pairs.lanes[j], lane, pairs.counts[j] * exp_of_negative(load(column + j * kBlock) - top));
-      store(column + j * kBlock, weight);
-      total += weight;
+          where_set(meeting.pairs[row], i * kLanes, keys.tokens[row] * exp_of_negative(load(at) - tops[i]));
+      store(at, weight);
+      totals[i] += weight;
     }
-    const Floats kept = exp_of_negative(old_top - top);
+  }
+  for (int i = 0, lane = 0; i < kVectors; ++i, lane += kLanes) {
+    const Floats kept = exp_of_negative(load(softmax.tops + lane) - tops[i]);
     store(keep + lane, kept);
-    store(softmax.tops + lane, top);
-    store(softmax.sums + lane, fma(load(softmax.sums + lane), kept, total));
+    store(softmax.tops + lane, tops[i]);
+    store(softmax.sums + lane, fma(load(softmax.sums + lane), kept, totals[i]));
   }
 }
 
 template <bool kQueries>
-void weigh_backward(Square& logits, Square& grads, const Pairs& pairs, const QueryTerms& terms) {
-  for (int lane = 0; lane < kBlock; lane += kLanes) {
-    for (int row = 0; row < kBlock; ++row) {
-      const Floats log_sum = kQueries ? load(terms.log_sums + lane) : splat(terms.log_sums[row]);
-      const Floats delta = kQueries ? load(terms.deltas + lane) : splat(terms.deltas[row]);
-      const Floats count = kQueries ? splat(pairs.counts[row]) : load(pairs.counts + lane);
-      const int at = row * kBlock + lane;
-      const Floats share = count * exp_of_negative(load(logits.at + at) - log_sum);
-      store(logits.at + at, where_set(pairs.lanes[row], lane, share));
-      store(grads.at + at, where_set(pairs.lanes[row], lane, share * (load(grads.at + at) - delta)));
+void weigh_backward(Scores& logits, Scores& grads, const Meeting& meeting, const QueryTerms& terms, float scale) {
+  const Positions& queries = kQueries ? meeting.lanes : meeting.rows;
+  float log_sums[Positions::kMost], deltas[Positions::kMost];
+  for (int i = 0; i < queries.count; ++i) {
+    log_sums[i] = terms.log_sums[queries.at[i]];
+    deltas[i] = terms.deltas[queries.at[i]];
+  }
+  for (int row = 0; row < meeting.rows.count; ++row) {
+    HK_UNROLL
+    for (int lane = 0; lane < kBlock; lane += kLanes) {
+      const Floats log_sum = kQueries ? load(log_sums + lane) : splat(log_sums[row]);
+      const Floats delta = kQueries ? load(deltas + lane) : splat(deltas[row]);
+      const Floats tokens = kQueries ? splat(meeting.rows.tokens[row]) : load(meeting.lanes.tokens + lane);
+      float *logit = logits.at[row] + lane, *grad = grads.at[row] + lane;
+      const Floats share = tokens * exp_of_negative(load(logit) - log_sum);
+      store(logit, where_set(meeting.pairs[row], lane, share));
+      store(grad, where_set(meeting.pairs[row], lane, scale * share * (load(grad) - delta)));
     }
   }
 }

@@ -1,6 +1,8 @@
 // The forward pass of one head, a block of tokens at a time.
 #include "cpu/mimo/head_simd.h"
 #include "cpu/mimo/sweep_simd.h"
+// This one needs the two above.
+#include "cpu/mimo/chunk_simd.h"
 
 // One head's tokens from one checkpoint to the next.
 struct HeadBlock {
@@ -46,6 +48,7 @@ struct HeadBlock {
     const int64_t group = at.head / (s.heads / s.groups);
     for (int64_t t = 0; t < at.count; ++t) {
       block.decays[t] = std::exp(scan.per_token.log_decay[index(t)]);
+      block.now[t] = scan.per_token.now[index(t)];
       block.later[t] = scan.per_token.later[index(t)];
       read_row(block.x(t), source(scan.x, t, at.head), s.width);
     }
@@ -57,21 +60,41 @@ struct HeadBlock {
       }
       if (scan.phases) cos_and_sin(block.cos(t), block.sin(t), scan.phases + index(t) * s.angles, s.angles);
       bias_and_turn(block, t, s.rank, pairs);
+    }
+  }
+
+  // Whether the block goes by chunks, and not by tokens. In a product, a value that is not finite would reach the
+  // tokens before it.
+  bool goes_by_chunks() const {
+    return scan.dtype == Dtype::kBFloat16 && cpu::bf16_unit() != cpu::Bf16Unit::kWidened &&
+           at.count * s.rank >= kChunkRows / 2 && all_finite(block.v(0), at.count * block.v.token_stride);
+  }
+
+  void find_scores() const {
+    for (int64_t t = 0; t < at.count; ++t) {
       for (int64_t r = 0; r < s.rank; ++r) {
         for (int64_t u = 0; u < s.rank; ++u) score(t, r, u) = dot(block.q(t, r), block.k(t, u), block.k.length);
       }
     }
   }
 
-  // Takes the transposed U through the block, and leaves each token's o.
-  void find_outputs() const {
+  // Both take the transposed U through the block, and leave each token's o. The second needs the scores.
+  void outputs_by_chunks() const {
+    const State state{block.transposed, true};
+    for (int64_t first = 0; first < at.count; first += chunk_tokens(s)) {
+      const Chunk chunk(block, s, first, at.count);
+      chunk.find_outputs(state);
+      chunk.write(state.matrix, state);
+    }
+  }
+
+  void outputs_by_tokens() const {
     run({block.transposed, block.decays, block.later, block.q, block.k, block.v, block.o, at.count, false}, s.rank);
     for (int64_t t = 0; t < at.count; ++t) {
-      const float now = scan.per_token.now[index(t)];
       for (int64_t r = 0; r < s.rank; ++r) {
         for (int64_t u = 0; u < s.rank; ++u) {
           add_row(block.o(t, r), block.v(t, u), block.v.length,
-                  now * score(t, r, u) + (u == r ? *block.weights.skip : 0));
+                  block.now[t] * score(t, r, u) + (u == r ? *block.weights.skip : 0));
         }
       }
     }
@@ -90,7 +113,12 @@ void scan_head(const Scan& scan, const Block& block, int64_t batch, int64_t head
     if (checkpoints) save(checkpoints + (unit * ceil_div(s.length, interval) + begin / interval) * size);
     tokens.at = {batch, head, begin, std::min(interval, s.length - begin)};
     tokens.read_tokens();
-    tokens.find_outputs();
+    if (tokens.goes_by_chunks()) {
+      tokens.outputs_by_chunks();
+    } else {
+      tokens.find_scores();
+      tokens.outputs_by_tokens();
+    }
     for (int64_t t = 0; t < tokens.at.count; ++t) {
       if (scan.z.data) read_row(block.z(0), tokens.source(scan.z, t, head), s.width);
       tokens.output.forward(block.y(0), block.o(t), block.z(0), block.weights);

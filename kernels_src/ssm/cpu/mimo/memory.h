@@ -4,8 +4,10 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 
 #include "common/cpu/flush_to_zero.h"
+#include "common/cpu/matmul.h"
 #include "common/cpu/memory.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/simd.h"
@@ -77,8 +79,9 @@ struct Matrix {
   float* data;
 
   Matrix(int64_t height, int64_t length, Arena& arena)
-      : rows(height), columns(padded(length)), stride(columns + kLine), data(arena.take(padded(height) * stride)) {}
+      : rows(height), columns(padded(length)), stride(columns + kLine), data(arena.take(size())) {}
 
+  int64_t size() const { return padded(rows) * stride; }
   float* row(int64_t index) const { return data + index * stride; }
 };
 
@@ -95,11 +98,18 @@ struct RankRows {
 
 inline int64_t block_length(const Sizes& sizes) { return std::min(sizes.length, checkpoint_interval(sizes.rank)); }
 
+// Matrix products take a block in chunks of at most this many rows, each of which is one rank of a token.
+constexpr int kChunkRows = 32;
+static_assert(kChunkRows % cpu::Tile::kColStep == 0 && kChunkRows % cpu::Sums::kRowStep == 0);
+
+inline int64_t chunk_tokens(const Sizes& sizes) { return kChunkRows / sizes.rank; }
+
 // What a thread holds of one head for the tokens from one checkpoint to the next.
 struct Block {
   Weights weights;
   RankRows x, z, y, v, o, k, q, cos, sin;
-  float *scores, *decays, *later;  // q_r . k_u as [tokens, rank, rank]; decays has those of one more token
+  RankRows sums;                         // of a chunk's products
+  float *scores, *decays, *now, *later;  // q_r . k_u as [tokens, rank, rank]; decays has room for one more token
   Matrix transposed;
 
   Block(const Sizes& s, Arena& arena)
@@ -113,8 +123,10 @@ struct Block {
         q(block_length(s), s.rank, s.states, arena),
         cos(block_length(s), 1, s.angles, arena),
         sin(block_length(s), 1, s.angles, arena),
+        sums(kChunkRows, 1, std::max(s.width, s.states), arena),
         scores(arena.take(block_length(s) * s.rank * s.rank)),
         decays(arena.take(block_length(s) + 1)),
+        now(arena.take(block_length(s))),
         later(arena.take(block_length(s))),
         transposed(s.states, s.width, arena) {}
 };

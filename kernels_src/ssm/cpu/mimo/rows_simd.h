@@ -57,8 +57,16 @@ HK_INLINE void add_row(float* to, const float* from, int64_t length, float scale
   for (int64_t i = 0; i < length; i += kLanes) store(to + i, fma(splat(scale), load(from + i), load(to + i)));
 }
 
-HK_INLINE void scale_row(float* row, int64_t length, float scale) {
-  for (int64_t i = 0; i < length; i += kLanes) store(row + i, scale * load(row + i));
+HK_INLINE void copy_row(float* to, const float* from, int64_t length, float scale = 1) {
+  for (int64_t i = 0; i < length; i += kLanes) store(to + i, scale * load(from + i));
+}
+
+HK_INLINE void scale_row(float* row, int64_t length, float scale) { copy_row(row, row, length, scale); }
+
+inline bool all_finite(const float* row, int64_t length) {
+  Words zeros = {};
+  for (int64_t i = 0; i < length; i += kLanes) zeros |= Words(load(row + i) * 0);
+  return sum(Floats(zeros)) == 0;
 }
 
 HK_INLINE float dot(const float* a, const float* b, int64_t length) {

@@ -18,19 +18,27 @@ struct Backward {
 struct BackwardBlock : Block {
   Weights grads;
   RankRows grad_v;
-  Matrix state;
-  float *grad_row, *turns;
+  Matrix first_state;
+  float *later_states, *grad_row, *turns;
 
   BackwardBlock(const Sizes& s, Arena& arena)
       : Block(s, arena),
         grads(s, arena),
         grad_v(block_length(s), s.rank, s.width, arena),
-        state(s.width, s.states, arena),
+        first_state(s.width, s.states, arena),
+        later_states(arena.take(ceil_div(block_length(s), chunk_tokens(s)) * first_state.size())),
         grad_row(arena.take(padded(s.width))),
         turns(arena.take(padded(s.angles))) {}
+
+  // U before a chunk, or after the last.
+  Matrix state(int64_t chunk) const {
+    Matrix matrix = first_state;
+    if (chunk > 0) matrix.data = later_states + (chunk - 1) * matrix.size();
+    return matrix;
+  }
 };
 
-// What outlasts a head's block: the gradient of U, and the head's share in the gradients of b and c.
+// What outlasts a head's block: the gradient of U before it, and the head's share in the gradients of b and c.
 struct Carry {
   Matrix grad;
   RankRows grad_b, grad_c;

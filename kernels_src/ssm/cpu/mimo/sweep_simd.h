@@ -1,4 +1,4 @@
-// The recurrence itself. In fp32, token by token takes no more arithmetic than matrix products over chunks would.
+// The recurrence, token by token. In fp32, that takes no more arithmetic than matrix products over chunks would.
 
 // For each token, and with sums over the ranks r:
 //
@@ -83,6 +83,13 @@ inline void run(const Sweep& sweep, int64_t rank) {
 // From dense [rows, count], or from zeros if that is null.
 inline void read_matrix(const Matrix& to, const float* from, int64_t count) {
   for (int64_t row = 0; row < to.rows; ++row) read_row(to.row(row), {from, Dtype::kFloat32, row * count}, count);
+  std::fill(to.row(to.rows), to.row(padded(to.rows)), 0.f);
+}
+
+inline double inner_product(const Matrix& a, const Matrix& b) {
+  double product = 0;
+  for (int64_t row = 0; row < a.rows; ++row) product += dot(a.row(row), b.row(row), a.columns);
+  return product;
 }
 
 // to[column, row] = from[row, column] for `rows` x `columns`. Writes nothing else, and reads nothing else.
@@ -104,6 +111,6 @@ inline void read_matrix(const Matrix& to, const float* from, int64_t count) {
 
 // From [count, to.rows], or from zeros if that is null.
 inline void read_transposed(const Matrix& to, const float* from, int64_t stride, int64_t count) {
-  if (!from || count < to.columns) std::fill_n(to.data, to.rows * to.stride, 0.f);
+  std::fill(to.row(!from || count < to.columns ? 0 : to.rows), to.row(padded(to.rows)), 0.f);
   if (from) transpose_matrix(to.data, to.stride, from, stride, count, to.rows);
 }
