@@ -148,9 +148,14 @@ def run_python(*arguments, **variables):
     return done.stdout
 
 
+def run_with_capability(capability, *arguments):
+    """The output of a fresh interpreter on a lower instruction set than that of the other tests."""
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("AVX2 is a lower instruction set only beside AVX-512")
+    return run_python(*arguments, ATEN_CPU_CAPABILITY=capability)
+
+
 def run_tests_with_capability(capability, files, keywords):
     """Runs CPU tests again on a lower instruction set, and returns pytest's report."""
-    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs AVX2")
     options = ["-p", "no:cacheprovider", "-q", "-x", "-m", "not gpu", "-k", keywords]
-    return run_python("-m", "pytest", *options, *map(str, files), ATEN_CPU_CAPABILITY=capability)
+    return run_with_capability(capability, "-m", "pytest", *options, *map(str, files))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from hub_kernels import ops
 
-from ..harness import among_nans, assert_same_bits, change_limit, reference_package, run_python
+from ..harness import among_nans, assert_same_bits, change_limit, reference_package, run_with_capability
 from .cases import EXTREMES, assert_close, assert_right, make_call, outcome, recurrence
 
 gpu = pytest.mark.gpu
@@ -209,6 +209,4 @@ print("right")
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_sets(capability):
-    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs AVX2")
-    assert run_python("-c", ON_ANOTHER_INSTRUCTION_SET, ATEN_CPU_CAPABILITY=capability) == "right\n"
+    assert run_with_capability(capability, "-c", ON_ANOTHER_INSTRUCTION_SET) == "right\n"

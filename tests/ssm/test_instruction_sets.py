@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import pytest
-import torch
 
-from ..harness import run_python, run_tests_with_capability
+from ..harness import run_tests_with_capability, run_with_capability
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("capability", ["default", "avx2"])]
 
@@ -22,10 +21,8 @@ for dtype in DTYPES["cpu"]:
 
 def test_convolution(monkeypatch, capability):
     """A script starts in half the time of pytest."""
-    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs AVX2")
     monkeypatch.chdir(Path(__file__).parents[2])
-    assert run_python("-c", EACH_PATH + "print(dtype)", ATEN_CPU_CAPABILITY=capability) == "torch.float16\n"
+    assert run_with_capability(capability, "-c", EACH_PATH + "print(dtype)") == "torch.float16\n"
 
 
 def test_time_invariant_scans(capability):
