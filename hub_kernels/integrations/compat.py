@@ -40,6 +40,13 @@ def default_experts() -> str:
     return "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
 
 
+def empty_cache_layers() -> tuple[type, ...]:
+    """The classes that hold a place in a cache for a layer that keeps nothing. Older releases have none."""
+    from transformers import cache_utils
+
+    return (cache_utils.DummyLayer,) if hasattr(cache_utils, "DummyLayer") else ()
+
+
 def cell_under_checkpointing(forward: Any) -> CellType | None:
     """Where a decoder layer's `forward` keeps the function that it checkpoints. Older releases do that in `__call__`.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import cache_utils as stock
 
+from ..compat import empty_cache_layers
 from .rings import Ring, UnreplayableError
 
 _ATTENDING = (
@@ -17,7 +18,7 @@ _ATTENDING = (
     stock.LinearAttentionAndFullAttentionLayer,
     stock.LinearAttentionAndSlidingWindowAttentionLayer,
 )
-_OTHERS = (stock.LinearAttentionLayer, getattr(stock, "DummyLayer", None))
+_OTHERS = (stock.LinearAttentionLayer, *empty_cache_layers())
 # The attributes of a cache or a layer that are no recurrent state.
 _APART = ("layers", "keys", "values", "cumulative_length", "_sliding_window_tensor", "_is_user_defined")
 _OF_RINGS = ("position", "capacity", "new", "updates")

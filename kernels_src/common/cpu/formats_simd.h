@@ -56,21 +56,25 @@ HK_INLINE Floats code_values(Words bits) {
 
 #if HK_SIMD_BITS == 512
 
-// The same in bf16, which holds every code exactly, from the lowest bits of both halves of each lane.
+using Shorts = uint16_t __attribute__((vector_size(64)));
+
+// The values of `codes` in bf16, which holds every code exactly, at each of `places`.
+template <Format kFormat>
+HK_INLINE Shorts look_up(Shorts places, Words codes) {
+  const __m256i table = __m256i(truncate(Words(code_values<kFormat>(codes)) >> 16));
+  return Shorts(_mm512_permutexvar_epi16(__m512i(places), _mm512_maskz_broadcast_i64x4(0xff, table)));
+}
+
+// As code_values, but in bf16, from the lowest bits of both halves of each lane.
 template <Format kFormat>
 HK_INLINE Floats code_pairs(Words bits) {
-  using Shorts = uint16_t __attribute__((vector_size(64)));
-  const auto look_up = [](Shorts places, Words codes) HK_LAMBDA {
-    const __m256i table = __m256i(truncate(Words(code_values<kFormat>(codes)) >> 16));
-    return Shorts(_mm512_permutexvar_epi16(__m512i(places), _mm512_maskz_broadcast_i64x4(0xff, table)));
-  };
   if constexpr (code_bits(kFormat) == 4) {
-    return Floats(look_up(Shorts(bits), lane_numbers(Lanes{})));
+    return Floats(look_up<kFormat>(Shorts(bits), lane_numbers(Lanes{})));
   } else {
     // Counted from NaN on, the sizes that are not normal numbers are the first nine.
     constexpr uint16_t kRebias = (127 - 7) << 7;
     const Shorts places = (Shorts(bits) + 1) & 0x7f, normal = ((places - 1) << 4) + kRebias;
-    const Shorts sizes = places < 9 ? look_up(places, (lane_numbers(Lanes{}) - 1) & 0x7f) : normal;
+    const Shorts sizes = places < 9 ? look_up<kFormat>(places, (lane_numbers(Lanes{}) - 1) & 0x7f) : normal;
     return Floats(sizes | (Shorts(bits) << 8 & 0x8000));
   }
 }

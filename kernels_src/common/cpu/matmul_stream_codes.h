@@ -99,7 +99,7 @@ struct LineBatch {
 // function that only prefetches.
 HK_INLINE void start_streams(const PackedLines& lines, int count, int share) {
   const PackedWeights& weights = *lines.weights;
-  const uint8_t* codes[kStreams];
+  const uint8_t* codes[kStreams] = {};
   int streams = 0;
   for (int row = lines.row; row < lines.row + count; row += share) {
     const int64_t first = weights.first_scale(lines.matrix, row) * scale_bytes(weights.scale_type);
