@@ -29,27 +29,34 @@ _failures: dict[tuple[str, torch.device], str] = {}
 
 def native_for(layer: Any, x: Any, kernel: str = "rowwise") -> Any:
     """The kernel's package for the input `x`, or None."""
-    if not (reason := obstacle_for(x) or lack_of_build(kernel, x.device)):
-        return kernel_for(kernel, x.device)
-    note_stock_call(layer, reason)
+    found = obstacle_for(x) or _package_or_reason(kernel, x.device)
+    if not isinstance(found, str):
+        return found
+    note_stock_call(layer, found)
     return None
 
 
 def lack_of_build(kernel: str, device: torch.device) -> str:
     """Why there is no native build that the adapters can use on this device, or ""."""
+    found = _package_or_reason(kernel, device)
+    return found if isinstance(found, str) else ""
+
+
+# Dynamo calls it for real, and the graph holds nothing of it.
+lack_of_build._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _package_or_reason(kernel: str, device: torch.device) -> ModuleType | str:
     if _failures and (reason := _failures.get((kernel, device))):
         return reason
     try:
-        return _flaw_of(kernel_for(kernel, device), kernel)
+        package = kernel_for(kernel, device)
     except KernelError as error:
         # Not even strict mode raises: a deployment that has only the other kernels needs none of this one.
         reason = _failures[kernel, device] = f"{kernel} can't be loaded: {str(error).splitlines()[0]}"
         warnings.warn(f"{kernel} can't be loaded, so its layers run stock code: {error}", FallbackWarning, 3)
         return reason
-
-
-# Dynamo calls it for real, and the graph holds nothing of it.
-lack_of_build._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return _flaw_of(package, kernel) or package
 
 
 def obstacle_for(x: Any) -> str:

@@ -4,13 +4,14 @@ import copy
 import functools
 import inspect
 
+import pytest
 import torch
 import transformers
 
 import hub_kernels
 
 from .compare import error
-from .families import VOCABULARY
+from .families import VOCABULARY, tokens
 
 _COMMON = {"vocab_size": VOCABULARY, "hidden_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _HYBRID = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
@@ -92,6 +93,18 @@ def in_pieces(model, ids, sizes, cache=None, mask=None):
         left -= piece.shape[1]
         seen = None if mask is None else mask[:, : mask.shape[1] - left].to(model.device)
         logits.append(model(piece, attention_mask=seen, use_cache=True, **{cache_keyword(model): cache}).logits)
+    return torch.cat(logits, 1), cache
+
+
+def with_rollbacks(model):
+    """The same for a cache that records its past, and drops some tokens after each piece."""
+    if not hasattr(transformers.DynamicCache, "get_recurrent_states_to_keep"):
+        pytest.skip("this release records no recurrent states")
+    cache, logits = transformers.DynamicCache(config=model.config), []
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    for length, rejected in ((2, 0), (9, 3), (1, 1), (3, 2), (1, 0)):
+        logits.append(in_pieces(model, tokens(2, length), [length], cache)[0])
+        cache.crop(-rejected)
     return torch.cat(logits, 1), cache
 
 

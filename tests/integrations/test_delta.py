@@ -32,7 +32,7 @@ from .delta_models import (
     switched,
 )
 from .families import tiny_model, tokens
-from .mamba2_models import cache_keyword, in_pieces
+from .mamba2_models import cache_keyword, in_pieces, with_rollbacks
 
 LENGTHS = [13, 66, 1, 2]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
@@ -147,16 +147,9 @@ def test_beams_with_padding():
 
 @torch.no_grad()
 def test_a_cache_that_records_its_past_rolls_back():
-    if not hasattr(transformers.DynamicCache, "get_recurrent_states_to_keep"):
-        pytest.skip("this release records no recurrent states")
-
     def run(model):
-        cache, logits = transformers.DynamicCache(config=model.config), []
-        cache.activate_past_recording(recurrent_states_to_keep=3)
-        for length, rejected in ((2, 0), (9, 3), (1, 1), (3, 2), (1, 0)):
-            logits.append(in_pieces(model, tokens(2, length), [length], cache)[0])
-            cache.crop(-rejected)
-        return {"logits": torch.cat(logits, 1)} | states_of(cache)
+        logits, cache = with_rollbacks(model)
+        return {"logits": logits} | states_of(cache)
 
     assert_like_stock(run, stock(), "cpu")
 

@@ -5,7 +5,6 @@ import functools
 
 import pytest
 import torch
-import transformers
 
 import hub_kernels
 
@@ -25,6 +24,7 @@ from .mamba2_models import (
     states_of,
     stock,
     switched,
+    with_rollbacks,
 )
 
 each_family = pytest.mark.parametrize("name", CONFIGS)
@@ -203,16 +203,9 @@ def test_generate_with_beams_and_padding(name):
 
 @torch.no_grad()
 def test_a_cache_that_records_its_past_rolls_back():
-    if not hasattr(transformers.DynamicCache, "get_recurrent_states_to_keep"):
-        pytest.skip("this release records no recurrent states")
-
     def run(model):
-        cache, logits = transformers.DynamicCache(config=model.config), []
-        cache.activate_past_recording(recurrent_states_to_keep=3)
-        for length, rejected in ((2, 0), (9, 3), (1, 1), (3, 2), (1, 0)):
-            logits.append(in_pieces(model, tokens(2, length), [length], cache)[0])
-            cache.crop(-rejected)
-        return {"logits": torch.cat(logits, 1)} | states_of(model, cache)
+        logits, cache = with_rollbacks(model)
+        return {"logits": logits} | states_of(model, cache)
 
     assert_like_stock(run, stock(), "cpu")
 

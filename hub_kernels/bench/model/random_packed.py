@@ -40,7 +40,7 @@ def random_packed_weight(scheme: Scheme, shape: torch.Size, device: torch.device
     kind, block = pieces.CODES[scheme.format], (scheme.block[0] or height, scheme.block[1] or width)
     size = *stack, height, width // kind.values * kind.dtype.itemsize
     codes = torch.randint(256, size, dtype=torch.uint8, device=device)
-    sizes = torch.empty(*stack, -(-height // block[0]), -(-width // block[1]), device=device).uniform_(0.7, 1.3)
+    sizes = torch.empty(pieces.grid_of(shape, block), device=device).uniform_(0.7, 1.3)
     usual, overall = _DEVIATION / _CODE_DEVIATIONS[scheme.format], None
     if scheme.format == "mxfp4":
         scales = (usual * sizes).log2().round().add(127).to(torch.uint8)

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from ...plain import GLOBAL_HOOKS
 from ..forwards import stock_forward
+from ..packed.pieces import parts_of
 from ..packed.tensor import PackedTensor, held_by
 from ..probes import helpers_of
 
@@ -115,9 +116,7 @@ class Watch:
 
 
 def _parts_of(tensor: Tensor) -> list[Tensor]:
-    if type(tensor) is not PackedTensor:
-        return [tensor]
-    return [part for part in held_by(tensor) if isinstance(part, Tensor)]
+    return list(parts_of(held_by(tensor)).values()) if type(tensor) is PackedTensor else [tensor]
 
 
 def _views_in(table: dict[str, Any]) -> Iterator[Collection[Any]]:

@@ -28,6 +28,11 @@ def shape_of(weight: PackedWeight) -> tuple[int, ...]:
     return *weight.codes.shape[:-1], weight.codes.shape[-1] * CODES[weight.format].values
 
 
+def grid_of(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    """The shape of the scales."""
+    return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
+
+
 def parts_of(weight: PackedWeight) -> dict[str, Tensor]:
     return {name: part for name in PARTS if (part := getattr(weight, name)) is not None}
 

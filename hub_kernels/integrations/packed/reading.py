@@ -55,7 +55,7 @@ class Stored:
         weight = PackedWeight(
             self.layout.format,
             codes.reshape(*self.shape[:-1], -1),
-            scales.reshape(_grid(self.shape, self.block)),
+            scales.reshape(pieces.grid_of(self.shape, self.block)),
             self.block,
             None if overall is None else overall.float().reshape(*self.shape[:-2], -1),
             self.layout.global_divides,
@@ -134,18 +134,14 @@ def _checked(name: str, layout: Layout, tensors: dict[str, Any], schemes: Sequen
     blocks = [
         (one.block[0] or padded[-2], one.block[1] or padded[-1]) for one in schemes if one.format == layout.format
     ]
-    block = next((one for one in blocks if _without_ones(_grid(shape, one)) == _without_ones(grid)), None)
+    block = next((one for one in blocks if _without_ones(pieces.grid_of(shape, one)) == _without_ones(grid)), None)
     if block is None:
-        raise refuse("scales", f"of size {' or '.join(str(list(_grid(shape, one))) for one in blocks)}")
+        raise refuse("scales", f"of size {' or '.join(str(list(pieces.grid_of(shape, one))) for one in blocks)}")
     if "global_scale" in tensors:
         dtype, sizes = header_of(tensors["global_scale"])
         if dtype not in _WIDE or math.prod(sizes) != math.prod(shape[:-2]):
             raise refuse("global_scale", "with one number for each matrix")
     return Stored(layout, tensors, shape, block)
-
-
-def _grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

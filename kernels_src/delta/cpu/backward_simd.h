@@ -115,7 +115,7 @@ inline void store_key_grads(void* to, const Memory& memory, const Rule& rule, co
       cpu::add_row(grad[t], given[t], Dtype::kFloat32, memory.rows, -along);
       factor *= inverse;
     }
-    multiply(grad[t], grad[t], factor, memory.rows);
+    scale_row(grad[t], memory.rows, factor);
   }
   store_heads(to, rule.dtype, rule.key_heads, rule.key_width, rule, grad, window, key_head);
 }
@@ -130,8 +130,8 @@ inline void backward_window(const Memory& memory, const Rule& rule, Window windo
   sweep_back(memory, rule, window.count, grad);
   for (int t = 0; t < window.count; ++t) {
     gradients.beta[place_of(rule, window, t, rule.heads, head)] = dot(errors[t], memory.grad_v[t], swept);
-    multiply(memory.grad_v[t], memory.grad_v[t], memory.beta[t], swept);
-    multiply(memory.updates[t], errors[t], memory.beta[t], swept);
+    scale_row(memory.grad_v[t], swept, memory.beta[t]);
+    copy_row(memory.updates[t], errors[t], swept, memory.beta[t]);
   }
   store_heads(gradients.v, rule.dtype, rule.heads, rule.value_width, rule, memory.grad_v, window, head);
 

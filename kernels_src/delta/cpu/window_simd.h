@@ -1,16 +1,7 @@
 // Brings operands into a thread's memory, and results out of it. A part of the SIMD source of delta.cpp.
 
+#include "common/cpu/padded_rows.h"
 #include "common/cpu/vector_math.h"
-
-inline float dot(const float* a, const float* b, int64_t padded) {
-  Floats sums = {};
-  for (int64_t i = 0; i < padded; i += kLanes) sums = fma(load(a + i), load(b + i), sums);
-  return sum(sums);
-}
-
-inline void multiply(float* to, const float* from, float factor, int64_t padded) {
-  for (int64_t i = 0; i < padded; i += kLanes) store(to + i, factor * load(from + i));
-}
 
 inline float inverse_norm(const float* x, int64_t padded) { return 1 / sqrtf(dot(x, x, padded) + kNormEpsilon); }
 
@@ -32,7 +23,7 @@ inline void load_keys(Matrix to, const Memory& memory, const Rule& rule, const H
                       int key_head) {
   load_heads(to, memory.rows, rule, heads, rule.key_width, window, key_head);
   for (int t = 0; t < window.count; ++t) {
-    multiply(to[t], to[t], rule.normalize_qk ? scale * inverse_norm(to[t], memory.rows) : scale, memory.rows);
+    scale_row(to[t], memory.rows, rule.normalize_qk ? scale * inverse_norm(to[t], memory.rows) : scale);
   }
 }
 

@@ -1,5 +1,6 @@
 // The steps of tiles.h for one instruction set.
 #include "common/cpu/float16.h"
+#include "common/cpu/padded_rows.h"
 #include "common/cpu/vector_math.h"
 
 // Rows are filled with zeros up to a whole vector.
@@ -47,15 +48,10 @@ void store_rows(const Block& to, const Rows& from) {
   with_type(to.dtype, [&]<class T>(T) { write_rows(static_cast<T*>(to.data), to, from); });
 }
 
-// Up to a whole vector.
-HK_INLINE void scale_values(float* values, int64_t count, float factor) {
-  for (int64_t i = 0; i < count; i += kLanes) store(values + i, factor * load(values + i));
-}
-
-void scale_scores(Scores& scores, int rows, float scale) { scale_values(scores.at[0], rows * kBlock, scale); }
+void scale_scores(Scores& scores, int rows, float scale) { scale_row(scores.at[0], rows * kBlock, scale); }
 
 void scale_rows(Rows& rows, int64_t dim, const float* factors) {
-  for (int i = 0; i < kBlock; ++i) scale_values(rows.at[i], dim, factors[i]);
+  for (int i = 0; i < kBlock; ++i) scale_row(rows.at[i], dim, factors[i]);
 }
 
 void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights) {
@@ -68,11 +64,7 @@ void sum_rows(float* sums, const Rows& rows, int64_t dim, const float* weights) 
 }
 
 void dot_rows(float* dots, const Rows& a, const Rows& b, int64_t dim) {
-  for (int i = 0; i < kBlock; ++i) {
-    Floats parts = {};
-    for (int64_t d = 0; d < dim; d += kLanes) parts = fma(load(a.at[i] + d), load(b.at[i] + d), parts);
-    dots[i] = sum(parts);
-  }
+  for (int i = 0; i < kBlock; ++i) dots[i] = dot(a.at[i], b.at[i], dim);
 }
 
 template <int... kLane>

@@ -1,5 +1,6 @@
 // Rows of any dtype, their pairs of columns, and angles.
 #include "common/cpu/float16.h"
+#include "common/cpu/padded_rows.h"
 #include "common/cpu/vector_math.h"
 
 // A view's row: `count` elements from `offset` on, `step` apart.
@@ -57,22 +58,10 @@ HK_INLINE void add_row(float* to, const float* from, int64_t length, float scale
   for (int64_t i = 0; i < length; i += kLanes) store(to + i, fma(splat(scale), load(from + i), load(to + i)));
 }
 
-HK_INLINE void copy_row(float* to, const float* from, int64_t length, float scale = 1) {
-  for (int64_t i = 0; i < length; i += kLanes) store(to + i, scale * load(from + i));
-}
-
-HK_INLINE void scale_row(float* row, int64_t length, float scale) { copy_row(row, row, length, scale); }
-
 inline bool all_finite(const float* row, int64_t length) {
   Words zeros = {};
   for (int64_t i = 0; i < length; i += kLanes) zeros |= Words(load(row + i) * 0);
   return sum(Floats(zeros)) == 0;
-}
-
-HK_INLINE float dot(const float* a, const float* b, int64_t length) {
-  Floats total = {};
-  for (int64_t i = 0; i < length; i += kLanes) total = fma(load(a + i), load(b + i), total);
-  return sum(total);
 }
 
 struct Pair {
