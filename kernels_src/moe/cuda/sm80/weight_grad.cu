@@ -8,6 +8,7 @@ template <class T, bool kTokenSideFirst>
 class SumOuterProducts {
  public:
   using Element = T;
+  using Sums = WarpSums<64>;
   static constexpr Major kMajorA = Major::kWidth, kMajorB = Major::kWidth;
   static constexpr bool kHasShortTiles = false;
 
@@ -55,9 +56,8 @@ class SumOuterProducts {
   __device__ __forceinline__ void copy_b(uint32_t target, int i) {
     kTokenSideFirst ? by_row_.copy(target, i) : gather(target, i);
   }
-  __device__ __forceinline__ void decode(uint32_t) const {}
 
-  __device__ __forceinline__ void finish(const Tile& tile, const WarpSums& sums, char* scratch) const {
+  __device__ __forceinline__ void finish(const Tile& tile, const Sums& sums, char* scratch) const {
     T* out = static_cast<T*>(operands_.out) + (int64_t(tile.expert) * height() + tile.top) * width() + tile.left;
     sums.store(scratch, out, height() - tile.top, width() - tile.left, width());
   }
@@ -105,9 +105,8 @@ void weight_grad(const Launcher& launch, const WeightGrad& operands, const Routi
   with_half_type(operands.by_row.dtype, [&](auto type) {
     using T = decltype(type);
     int* counter = launch.zeros<int>(1);
-    operands.token_side_first
-        ? launch_gemm<SumOuterProducts<T, true>>(launch, tiles, kMostStages, counter, {operands, routing})
-        : launch_gemm<SumOuterProducts<T, false>>(launch, tiles, kMostStages, counter, {operands, routing});
+    operands.token_side_first ? launch_gemm<SumOuterProducts<T, true>>(launch, tiles, counter, {operands, routing})
+                              : launch_gemm<SumOuterProducts<T, false>>(launch, tiles, counter, {operands, routing});
   });
 }
 

@@ -2,8 +2,8 @@
 // factor for each row's four runs of 16. Outside the matrix the codes are zero, and the factors those of its edge.
 #pragma once
 
-#include "common/cuda/formats.cuh"
 #include "common/cuda/sm90/pipeline.cuh"
+#include "cuda/packed_fragments.cuh"
 
 namespace hk::moe::sm90 {
 
@@ -74,36 +74,10 @@ class BlockScales {
   ChunkScales own_[2][2], next_[2][2];
 };
 
-// The warp's fragments of half the depth of a block, or with Major::kWidth of its transpose. The four lanes of a row
-// all read its codes.
+// The warp's fragments of half the depth of a block, or with Major::kWidth of its transpose.
 template <class T, Format kFormat, Major kMajor>
 __device__ __forceinline__ void decode_block(uint32_t (&slices)[2][4], const char* block, int half) {
-  using Codes = ChunkCodes<kFormat>;
-  using Factors = ChunkFactors<T, kFormat>;
-  using Run = std::conditional_t<code_bits(kFormat) == 4, uint2, uint4>;
-  const int line = own_lane() / 4, warp = warp_in_group();
-  if constexpr (kMajor == Major::kDepth) {
-    repeat<2>([&](int lower) {
-      const int chunk = 2 * (16 * warp + 8 * lower + line) + half;
-      const Codes codes = reinterpret_cast<const Codes*>(block)[chunk];
-      const uint2 factors = reinterpret_cast<const uint2*>(block + kFactorsOffset)[chunk];
-      const uint4 pairs = codes.pairs_of_lane(Factors{factors.x, factors.y});
-      repeat<4>([&](int i) { slices[i / 2][i % 2 * 2 + lower] = (&pairs.x)[i]; });
-    });
-  } else {
-    // The warp's runs in two rows make a chunk.
-    repeat<2>([&](int slice) {
-      Codes codes;
-      Factors factors;
-      repeat<2>([&](int lower) {
-        const int run = 4 * (kChunk * half + kSliceDepth * slice + 8 * lower + line) + warp;
-        reinterpret_cast<Run*>(codes.loads)[lower] = reinterpret_cast<const Run*>(block)[run];
-        factors.halves[lower] = reinterpret_cast<const uint32_t*>(block + kFactorsOffset)[run];
-      });
-      const uint4 pairs = codes.pairs_of_lane(factors);
-      repeat<4>([&](int i) { slices[slice][i] = transposed((&pairs.x)[i]); });
-    });
-  }
+  StagedCodes<4>{block, block + kFactorsOffset}.decode<T, kFormat, kMajor>(slices, warp_in_group(), half);
 }
 
 }  // namespace hk::moe::sm90
