@@ -66,7 +66,11 @@ def test_expanded_inputs_and_gradient(device, model, axis):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("batch", "rows", "heads"), [(9, 2120, 31), (1, 16400, 5)], ids=["windows", "pieces"])
+@pytest.mark.parametrize(
+    ("batch", "rows", "heads"),
+    [(9, 2120, 31), (1, 16400, 5), pytest.param(4, 16500, 31, marks=pytest.mark.gpu)],
+    ids=["windows", "pieces", "pieces of two spans"],
+)
 def test_many_heads_for_each_thread_block(device, model, batch, rows, heads):
     batch, length = (1, 130) if device == "cpu" else (batch, rows // model["rank"])
     case = random_case(device, **model, batch=batch, length=length, heads=heads, groups=1, carried=True)

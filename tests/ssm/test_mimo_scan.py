@@ -83,7 +83,8 @@ def test_one_long_sequence(device, rank, present, carried):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("batch", "heads", "length", "rank"), [(2, 12, 6001, 4), (3, 32, 6001, 1), (5, 900, 40, 4), (1, 66_000, 9, 1)]
+    ("batch", "heads", "length", "rank"),
+    [(2, 12, 6001, 4), (3, 32, 6001, 1), (4, 64, 2100, 4), (2, 60, 4400, 4), (5, 900, 40, 4), (1, 66_000, 9, 1)],
 )
 def test_more_than_4096_chunks(device, batch, heads, length, rank):
     check(random_case(device, batch=batch, heads=heads, length=length, rank=rank, width=8, states=16, carried=True))

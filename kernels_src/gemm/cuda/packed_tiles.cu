@@ -167,8 +167,8 @@ void launch_tiles(const Launcher& launch, const PackedLinear& call) {
   const int64_t tiles = int64_t(ceil_div(call.rows, kRows)) * ceil_div(call.weight.rows, kTileOutputs);
   const int strips = ceil_div(call.weight.cols, kStripCols);
   // Where the tiles suffice, an SM's teams are separate blocks, which overlap each other's starts and ends.
-  const int teams = tiles >= 2 * launch.multiprocessors ? 1 : most_teams(kFormat, kRows);
-  const int splits = std::clamp<int>(launch.multiprocessors / tiles, 1, ceil_div(strips, teams));
+  const int teams = tiles >= 2 * launch.multiprocessors ? 1 : std::min(most_teams(kFormat, kRows), strips);
+  const int splits = std::clamp<int>(launch.multiprocessors / tiles, 1, strips / teams);
   const int64_t count = int64_t(call.rows) * call.weight.rows;
   float* parts = splits > 1 ? launch.context.scratch<float>(splits * count) : nullptr;
   launch(packed_tiles_kernel<T, kFormat, kRows>, {tiles * splits, kWarpgroupSize, teams * team_bytes(kRows), 1, teams},

@@ -62,6 +62,14 @@ inline CUtensorMap tensor_map(const void* data, const TensorShape& shape, int bo
       {{shape.cols, 1, kSwizzleWidth}, {shape.rows, shape.row_stride, box_rows}, {shape.batch, shape.batch_stride}});
 }
 
+// Copies adjacent bytes, a multiple of 16, without a map.
+__device__ __forceinline__ void load_bytes(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(barrier.address())
+               : "memory");
+}
+
 // The first element of a box.
 struct Corner {
   int batch, row, col;

@@ -56,7 +56,9 @@ class Pipeline {
 #pragma unroll 1
     for (int step = 1; step < schedule_.stages; ++step, write_ += kStageBytes) {
       if constexpr (kPacked) {
-        problem_.packed.copy(own_lines(write_)), copy_a();
+        const typename decltype(problem_.packed)::AnyStep any{};
+        problem_.packed.copy(lines_of(warp_index(), write_), any), copy_a();
+        problem_.packed.end_copy(lines_of(warp_index(), write_), any);
       } else {
         repeat<(kLinesOfA + kLinesOfB) / kLinesAtOnce>([&](int i) { copy(i); });
       }
@@ -73,7 +75,7 @@ class Pipeline {
       } else {
         multiply_plain(sums, tiles[own], tiles[(own + 1) % 3]);
       }
-      problem_.finish(tiles[own], sums, own_lines(write_));
+      problem_.finish(tiles[own], sums, lines_of(warp_index(), write_));
       __syncwarp();
     }
     wait_for_copies();
@@ -89,9 +91,9 @@ class Pipeline {
     if (lane_index() == 0) tile = found, index_ = gridDim.x + atomicAdd(schedule_.tile_counter, 1);
   }
 
-  // Only this warp copies to these lines of a stage.
-  __device__ __forceinline__ char* own_lines(int stage) const {
-    return memory_ + stage + kBytesOfA + warp_index() * kWarpBytesOfB;
+  // Only that warp copies to these lines of a stage.
+  __device__ __forceinline__ char* lines_of(unsigned warp, int stage) const {
+    return memory_ + stage + kBytesOfA + warp * kWarpBytesOfB;
   }
 
   // The inner loops hold nothing but products and copies, so a tile's steps come in a few runs.
@@ -110,24 +112,36 @@ class Pipeline {
     }
   }
 
-  // A warp reads only its own lines of `b`, so it may decode them on either side of the barrier. A scheduler has a warp
-  // of each habit, and so one multiplies while the other decodes.
   __device__ __forceinline__ void multiply_packed(Sums& sums, const Tile& tile, const Tile& next) {
-    const bool decodes_early = warp_index() < kWarps / 2;
-    const int groups = tile.groups, steps = steps_of(tile), turn = problem_.turn_step();
-#pragma unroll 1
-    for (int step = 0; step < steps; aim_copies(tile, next, ++step)) {
-      if (!decodes_early) sync_block();
-      __syncwarp();
-      problem_.packed.copy(own_lines(write_));
-      uint32_t b[kSlices][Sums::kCols / 8][2];
-      problem_.packed.read(b, own_lines(read_), turn == 0 || step < turn);
-      if (decodes_early) sync_block();
-      multiply_groups(sums, b, groups);
-      end_copies();
-      turn_stages();
+    for (int step = 0; step < steps_of(tile);) {
+      const int turn = problem_.turn_step(), steps = plain_copies(tile, step);
+      const bool reads_codes = turn == 0 || step < turn;
+      const int count = turn > step ? min(steps, turn - step) : steps;
+      problem_.packed.with_step(reads_codes, [&](auto kind) { decode_steps(sums, tile.groups, count, kind); });
+      step += count;
+      aim_copies(tile, next, step);
     }
     __syncwarp();
+  }
+
+  // A warp reads only its own lines of `b`, so it may decode them on either side of the barrier. A scheduler has a warp
+  // of each habit, and so one multiplies while the other decodes.
+  __device__ __forceinline__ void decode_steps(Sums& sums, int groups, int steps, auto kind) {
+    const unsigned warp = warp_index();
+    const bool decodes_early = warp < kWarps / 2;
+#pragma unroll 1
+    do {
+      if (!decodes_early) sync_block();
+      __syncwarp();
+      problem_.packed.copy(lines_of(warp, write_), kind);
+      uint32_t b[kSlices][Sums::kCols / 8][2];
+      problem_.packed.read(b, lines_of(warp, read_), kind);
+      if (decodes_early) sync_block();
+      multiply_groups(sums, b, groups);
+      problem_.packed.end_copy(lines_of(warp, write_), kind);
+      end_copies();
+      turn_stages();
+    } while (--steps > 0);
   }
 
   __device__ __forceinline__ void multiply_groups(Sums& sums, const uint32_t (&b)[kSlices][Sums::kCols / 8][2],
@@ -202,7 +216,6 @@ class Pipeline {
 
   // Waits for the oldest stage.
   __device__ __forceinline__ void end_copies() {
-    if constexpr (kPacked) problem_.packed.end_copy(own_lines(write_));
     end_copy_group();
     if (schedule_.stages == kLeastStages) wait_for_copy_groups<0>();
     wait_for_copy_groups<kMostStages - 2>();

@@ -173,11 +173,7 @@ class BoxStream {
     loaded.arrive_expecting(2 * sizeof(Tile) + kStatsBytes);
     repeat<2>([&](int i) { load(stage, i, partner_sources<kJob>(operands_)[i], tile); });
     if constexpr (kStatsBytes > 0) {
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                   :
-                   : "r"(shared_address(storage().stats[stage])), "l"(head_stats_ + tile * kBlock), "n"(kStatsBytes),
-                     "r"(loaded.address())
-                   : "memory");
+      hk::sm90::load_bytes(storage().stats[stage], head_stats_ + tile * kBlock, kStatsBytes, loaded);
     }
   }
 

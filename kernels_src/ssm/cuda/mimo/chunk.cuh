@@ -94,6 +94,7 @@ enum class Side { kQueries, kKeys };
 struct Chunk : Form {
   const Problem& problem;
   int sample, head, index;
+  int warp;  // the thread's, in its team. It is made uniform once, since a shuffle waits behind the products' reads
 
   __device__ __forceinline__ int first_token() const { return index * token(kRows); }
   __device__ __forceinline__ int token(int row) const { return row >> rank_shift; }  // from the chunk's first

@@ -74,7 +74,7 @@ struct alignas(16) ColumnSums {
     return (by_warp[0][col] + by_warp[1][col]) + (by_warp[2][col] + by_warp[3][col]);
   }
 
-  // Left to the last two warps, because the first one makes the decays.
+  // Left to the last two warps, because the first one may be alone in making the decays.
   __device__ __forceinline__ void store(float* by_row) const {
     if (threadIdx.x >= kThreads - kRows) by_row[threadIdx.x % kRows] = at(threadIdx.x % kRows);
   }

@@ -5,7 +5,11 @@
 
 namespace hk::ssm::mimo {
 
-// The scalars of two rows, in the lanes of the first warp.
+// A warp makes the decays of a chunk, in a long chain of dependent steps for which the others wait. Where there is room
+// for their tables, each warp of a team makes those of another chunk, and so they wait a quarter as often.
+HK_HOST_DEVICE constexpr int decays_at_once(bool has_room) { return has_room ? kWarps : 1; }
+
+// The scalars of two rows, in each lane of a warp.
 class TokenScalars {
  public:
   struct Row {
@@ -14,7 +18,6 @@ class TokenScalars {
 
   // Nothing here may use what is loaded: all warps would wait for it at the next product.
   __device__ __forceinline__ void load(const Chunk& chunk) {
-    if (threadIdx.x >= kWarpSize) return;
     const PerToken<const float>& all = chunk.problem.per_token;
     repeat<2>([&](int i) {
       if (i == 1 && chunk.paired) return;
@@ -28,13 +31,13 @@ class TokenScalars {
   __device__ __forceinline__ Row row(const Chunk& chunk, int i) const {
     Row loaded = rows_[0];
     if (i == 1 && !chunk.paired) loaded = rows_[1];
-    const bool exists = token(chunk, i) < chunk.problem.length, first = chunk.rank(2 * threadIdx.x + i) == 0;
+    const bool exists = token(chunk, i) < chunk.problem.length, first = chunk.rank(2 * own_lane() + i) == 0;
     return {exists && first ? loaded.log_decay : 0, exists ? loaded.now : 0, exists ? loaded.later : 0};
   }
 
  private:
   static __device__ __forceinline__ int token(const Chunk& chunk, int i) {
-    return chunk.first_token() + chunk.token(2 * threadIdx.x + i);
+    return chunk.first_token() + chunk.token(2 * own_lane() + i);
   }
 
   Row rows_[2] = {};
@@ -52,7 +55,6 @@ struct alignas(16) Decays {
 
   template <Side kOwnSide>
   __device__ __forceinline__ void set(const TokenScalars& scalars, const Chunk& chunk) {
-    if (threadIdx.x >= kWarpSize) return;
     const TokenScalars::Row first = scalars.row(chunk, 0), second = scalars.row(chunk, 1);
     // A decay of 2^-128 comes out as zero, and unlike -infinity it leaves the differences of the sums precise.
     const auto step = [](float log_decay) { return at_least(log_decay * kLog2E, -128); };
@@ -61,10 +63,10 @@ struct alignas(16) Decays {
     float within = through;
     if (chunk.rank_shift == 0) {
       const float before = __shfl_up_sync(kAllLanes, through, 1);
-      within = (threadIdx.x ? before : 0) + step(first.log_decay);
+      within = (own_lane() ? before : 0) + step(first.log_decay);
     }
     const auto put = [](float* by_row, float even, float odd) {
-      reinterpret_cast<float2*>(by_row)[threadIdx.x] = {even, odd};
+      reinterpret_cast<float2*>(by_row)[own_lane()] = {even, odd};
     };
     const float rest[2] = {fast_exp2(all - within), fast_exp2(all - through)};
     put(log_sum, within, through), put(now, first.now, second.now), put(later, first.later, second.later);
@@ -131,7 +133,7 @@ class WeightsByToken {
   static constexpr bool kQueries = kSide == Side::kQueries;
 
  public:
-  __device__ __forceinline__ WeightsByToken(const Decays& decays, PairTable& table, const Form&) : decays_(decays) {
+  __device__ __forceinline__ WeightsByToken(const Decays& decays, PairTable& table, const Chunk&) : decays_(decays) {
     auto& own_table = table.by_warp[warp_in_group()];
     const int own = opaque(16 * warp_in_group() + own_lane() / 8 * 4), other = 16 * (own_lane() % 4) + (own_lane() & 4);
     reinterpret_cast<float2*>(own_table)[own_lane()] = {entry(own, other), entry(own, other + 8)};
@@ -186,8 +188,8 @@ class WeightsBySlice {
   static constexpr bool kQueries = kSide == Side::kQueries;
 
  public:
-  __device__ __forceinline__ WeightsBySlice(const Decays& decays, PairTable&, const Form& form)
-      : decays_(decays), form_(form), warp_(uniform(warp_in_group())) {
+  __device__ __forceinline__ WeightsBySlice(const Decays& decays, PairTable&, const Chunk& chunk)
+      : decays_(decays), form_(chunk), warp_(chunk.warp) {
     const int first = opaque(kSliceDepth * warp_);
     repeat<2>([&](int half) {
       const int row = first + 8 * half + lane_row();

@@ -53,7 +53,7 @@ __device__ __forceinline__ void finish_scalars(const Problem& problem, const Chu
   const float2 later{later_of(2 * lane), later_of(2 * lane + 1)};
   const float2 as_query = rows(chunk.as_query), as_key = rows(chunk.later_in_pairs), now = rows(chunk.now);
   const float2 read = rows(chunk.through_state[0]), written = rows(chunk.through_state[1]);
-  const float total = chunk.total[0] + chunk.total[1] + chunk.total[2] + chunk.total[3];
+  const float total = warp_sum(chunk.total[lane]);
   const float2 from_on =
       partial_sums<true>({as_query.x - later.x * as_key.x + read.x, as_query.y - later.y * as_key.y + read.y});
   const float2 before = partial_sums<false>({later.x * written.x, later.y * written.y});

@@ -16,7 +16,7 @@
 
 namespace hk::ssm::mimo {
 
-constexpr int kRows = 64, kMimoTokens = kRows / 4;
+constexpr int kRows = 64, kMimoRanks = 4, kMimoTokens = kRows / kMimoRanks;
 constexpr int kWidth = kCudaMaxWidth, kStates = kCudaMaxStates;
 constexpr int kSpan = 16;  // the chunks from one checkpoint to the next
 
@@ -25,7 +25,10 @@ struct RoundedState;
 // The kernels are compiled once for any scan, and again for the sizes and inputs of these models' layers.
 enum class Model { kAny, kMimo, kSiso, kMamba2 };
 
-// Rows that a sweep moves. On Hopper, those of a known model have a map for the tensor memory accelerator (TMA).
+// On Hopper, the rows of a known model have a map for the tensor memory accelerator (TMA).
+inline bool is_mapped(const Launcher& launch, Model model) { return launch.wgmma && model != Model::kAny; }
+
+// Rows that a sweep moves.
 struct MappedRows : Rows {
   int first_token;  // the map's
   CUtensorMap map;
@@ -80,7 +83,7 @@ struct Sweep {
 
 // Sums over a piece of the gradients of one parameter, and where those for a rank and head go.
 struct Shares {
-  float* data;  // one array for each sample and span; null if the parameter is absent
+  float* data;  // one array for each sample and piece; null if the parameter is absent
   int64_t rank_stride, head_stride;
 };
 
@@ -95,14 +98,14 @@ struct ChunkGrads {
   float now[kRows], later_in_pairs[kRows];
   // From meeting U: for queries, of the running sum of log_decay, and for keys, of `later`.
   float through_state[2][kRows];
-  float total[4];              // by warp: of the whole chunk's log decay, from carrying U
+  float total[kWarpSize];      // shares: of the whole chunk's log decay, from carrying U
   float turn[2][kStates / 2];  // each side's share of ScanGrads::turns, for the chunk's first token
 };
 
 struct ValueGrads {
   MappedRows x;
   Shares w_x;
-  float* skip;         // [batch, spans, warps, heads]; may be null
+  float* skip;         // [batch, pieces, warps, heads]; may be null
   ChunkGrads* chunks;  // [all heads, window.count]
 };
 
@@ -117,7 +120,7 @@ struct PairGrads {
   Window window;
   int splits;                                // how many thread blocks share the heads of a group
   const RoundedState *states, *grad_states;  // U before each chunk, and its gradient after it
-  Rows grad_o;
+  MappedRows grad_o;
   SideGrads queries, keys;
   ChunkGrads* chunks;  // [all heads, window.count]
 };

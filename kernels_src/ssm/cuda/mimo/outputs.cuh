@@ -41,7 +41,7 @@ struct NoOutputs {
   __device__ __forceinline__ void send(const ResultTiles&, const Chunk&) {}
 
   // Follows the last chunk.
-  __device__ __forceinline__ void finish(const Chunk&) {}
+  __device__ __forceinline__ void finish(const Sweep&, const Chunk&) {}
 };
 
 // What the two sweeps that make y from o share.
@@ -53,7 +53,7 @@ struct Gate : NoOutputs<Side::kQueries> {
 
   __device__ __forceinline__ Gate(SweepMemory& memory, const Sweep& sweep, const Chunk& chunk)
       : NoOutputs(memory, sweep, {}, chunk),
-        z_loader(chunk.problem.z, chunk, By::kToken, memory.extra_filled[0]),
+        z_loader(chunk.problem.z, chunk, By::kToken, memory.extra_filled[0], Mover::kExtras),
         half_w_z(ByRank::weights(chunk.problem.per_head.w_z, chunk)),
         w_out(ByRank::weights(chunk.problem.per_head.w_o, chunk)) {
     half_w_z.for_each([](float& weight, int, int) { weight *= 0.5f; });
@@ -126,14 +126,13 @@ struct WriteY : Gate<T, kModel> {
 };
 
 // The number of a piece's share of a gradient. `chunk` is any of the piece's.
-__device__ __forceinline__ int64_t share_number(const Chunk& chunk) {
-  return int64_t(chunk.sample) * ceil_div(chunk.problem.chunks, kSpan) + chunk.index / kSpan;
+__device__ __forceinline__ int64_t share_number(const Sweep& sweep, const Chunk& chunk) {
+  return int64_t(chunk.sample) * ceil_div(chunk.problem.chunks, sweep.piece_chunks) + chunk.index / sweep.piece_chunks;
 }
 
-__device__ __forceinline__ void store_share(const Shares& shares, ByRank sums, const Chunk& chunk) {
+__device__ __forceinline__ void store_share(const Shares& shares, int64_t number, ByRank sums, const Chunk& chunk) {
   if (!chunk.weighted || !shares.data) return;
-  float* own = shares.data + share_number(chunk) * chunk.problem.heads * chunk.ranks * chunk.width +
-               chunk.head * shares.head_stride;
+  float* own = shares.data + number * chunk.problem.heads * chunk.ranks * chunk.width + chunk.head * shares.head_stride;
   sums.reduce(chunk, [&](int half, int rank, float sum) {
     const int col = Columns::row(half);
     if (col < chunk.width) own[rank * shares.rank_stride + col] = sum;
@@ -155,7 +154,7 @@ struct BackThroughGate : Gate<T, kModel> {
                                              const Chunk& chunk)
       : Base(memory, sweep, chunk),
         grads(grads),
-        grad_y_loader(grads.grad_y, chunk, By::kToken, memory.extra_filled[1]),
+        grad_y_loader(grads.grad_y, chunk, By::kToken, memory.extra_filled[1], Mover::kValues),
         grad_o_storer(sweep.grad_o, chunk, By::kRow),
         grad_z_storer(grads.z, chunk, By::kToken) {}
 
@@ -208,14 +207,15 @@ struct BackThroughGate : Gate<T, kModel> {
     return grad_z;
   }
 
-  __device__ __forceinline__ void finish(const Chunk& chunk) {
+  __device__ __forceinline__ void finish(const Sweep& sweep, const Chunk& chunk) {
+    const int64_t number = share_number(sweep, chunk);
     const auto times = [](ByRank sums, ByRank factors) {
       sums.for_each([&](float& sum, int half, int i) { sum *= factors.at(half, i); });
       return sums;
     };
-    store_share(grads.w_z, times(grad_w_z, w_out), chunk);
-    store_share(grads.w_o, times(grad_w_out, this->norm_weights(chunk)), chunk);
-    store_share(grads.norm_w, times(grad_w_out, ByRank::weights(chunk.problem.per_head.w_o, chunk)), chunk);
+    store_share(grads.w_z, number, times(grad_w_z, w_out), chunk);
+    store_share(grads.w_o, number, times(grad_w_out, this->norm_weights(chunk)), chunk);
+    store_share(grads.norm_w, number, times(grad_w_out, ByRank::weights(chunk.problem.per_head.w_o, chunk)), chunk);
   }
 };
 
@@ -240,7 +240,7 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
       : NoOutputs(memory, sweep, {}, chunk),
         grads(grads),
         window(sweep.window),
-        x_loader(chunk.problem.x, chunk, By::kToken, memory.extra_filled[0]),
+        x_loader(chunk.problem.x, chunk, By::kToken, memory.extra_filled[0], Mover::kExtras),
         grad_x_storer(grads.x, chunk, By::kToken),
         v_tile(memory.extras[chunk.weighted]),
         w_x(ByRank::weights(chunk.problem.per_head.w_x, chunk)) {}
@@ -295,11 +295,12 @@ struct BackThroughValues : NoOutputs<Side::kKeys> {
     grad_x_storer.send(results[0], chunk);
   }
 
-  __device__ __forceinline__ void finish(const Chunk& chunk) {
-    store_share(grads.w_x, grad_w_x, chunk);
+  __device__ __forceinline__ void finish(const Sweep& sweep, const Chunk& chunk) {
+    const int64_t number = share_number(sweep, chunk);
+    store_share(grads.w_x, number, grad_w_x, chunk);
     const float sum = warp_sum(grad_skip);
     if (grads.skip && own_lane() == 0)
-      grads.skip[(share_number(chunk) * kWarps + warp_in_group()) * chunk.problem.heads + chunk.head] = sum;
+      grads.skip[(number * kWarps + warp_in_group()) * chunk.problem.heads + chunk.head] = sum;
   }
 };
 

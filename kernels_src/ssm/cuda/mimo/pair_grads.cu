@@ -7,28 +7,10 @@
 // registers as well.
 #include <utility>
 
-#include "decays.cuh"
-#include "state.cuh"
-#include "vectors.cuh"
+#include "pair_operands.cuh"
 
 namespace hk::ssm::mimo {
 namespace {
-
-constexpr int kSides = 2;
-
-struct PairMemory {
-  Tile<kStates> vectors[kSides];  // c and b
-  Tile<kWidth> values[kSides];    // o's gradient and v
-  Tile<kRows> pairs;              // M * G
-  RoundedState states[kSides];    // U and its gradient
-  struct Head {
-    Decays decays;
-    RotationTable rotation;
-  } heads[2];  // they take turns
-  PairTable pair_table;
-  ColumnSums column_sums[kSides];
-};
-static_assert(sizeof(PairMemory) <= 99 * 1024);
 
 // The two sides come here from different places in the code.
 __device__ __forceinline__ void meet() { asm volatile("bar.sync 1, %0;" ::"n"(kSides * kThreads) : "memory"); }
@@ -37,6 +19,7 @@ template <class T, Model kModel, Side kSide>
 class SideOfChunk {
   static constexpr bool kQueries = kSide == Side::kQueries;
   static constexpr int kOwn = int(kSide), kOther = 1 - kOwn;
+  static constexpr int kDecays = decays_at_once(kHasMaps<kModel>);
 
  public:
   // `first` is of the first head.
@@ -46,36 +29,35 @@ class SideOfChunk {
         pairs_(pairs),
         results_(kQueries ? pairs.queries : pairs.keys),
         first_(first),
-        value_reader_(kQueries ? pairs.grad_o : problem_.x, first, By::kRow, CopyShare::of_block()),
+        operands_(memory, pairs, first),
         angle_reader_(first),
         table_angles_(first) {}
 
   __device__ __forceinline__ void run(int end, int split) {
-    load_scalars(first_);
-    fetch(first_);
+    if (makes_decays(first_)) load_scalars(first_.head, end);
+    load_angles(first_);
+    operands_.fetch(first_, chunk_of(min(first_.head + 1, end - 1)));
     load_vectors(first_);
-    w_x_ = narrow<T>(load_w_x(first_));
+    wait_for_copies();
     make_tables(first_, end);
 #pragma unroll 1
     for (int head = first_.head; head < end; ++head) {
       const Chunk chunk = chunk_of(head);
-      wait_for_copies();
-      project_values();
-      publish_tiles();
+      operands_.land(chunk);
       meet();
 
       if (head > first_.head) store_through_state(chunk_of(head - 1));
-      const float *c_bias = problem_.per_head.c_bias, *b_bias = problem_.per_head.b_bias;
-      const LoadedBias<true> loaded[kBands][kSides] = {{{c_bias, chunk, 0}, {b_bias, chunk, 0}},
-                                                       {{c_bias, chunk, 1}, {b_bias, chunk, 1}}};
-      const Floats w_x = load_w_x(chunk_of(min(head + 1, end - 1)));
+      const LoadedBiases loaded = operands_.load_weights(chunk, chunk_of(min(head + 1, end - 1)));
       Columns grads[kBands];
       multiply_values(grads, chunk);
-      const Biases biases = {{loaded[0][0], loaded[0][1]}, {loaded[1][0], loaded[1][1]}};
-      w_x_ = narrow<T>(w_x);
+      const auto& [of] = loaded;
+      const Biases biases = {{of[0][0], of[0][1]}, {of[1][0], of[1][1]}};
+      operands_.round_weights();
       if (kQueries) publish_tiles();
+      make_tables(chunk_of(head + 1), end);
       meet();
 
+      if (head + 1 < end) operands_.fetch(chunk_of(head + 1), chunk_of(min(head + 2, end - 1)));
       add_bands(grads, biases, chunk, end);
     }
     meet();
@@ -93,18 +75,15 @@ class SideOfChunk {
   };
 
   __device__ __forceinline__ Chunk chunk_of(int head) const {
-    return {static_cast<const Form&>(first_), problem_, first_.sample, head, first_.index};
+    return {static_cast<const Form&>(first_), problem_, first_.sample, head, first_.index, first_.warp};
   }
-  __device__ __forceinline__ PairMemory::Head& tables(const Chunk& chunk) const {
-    return memory_.heads[chunk.head & 1];
+  __device__ __forceinline__ Decays& decays(int head) const { return memory_.decays[unsigned(head) % (2 * kDecays)]; }
+  __device__ __forceinline__ RotationTable& rotations(const Chunk& chunk) const {
+    return memory_.rotations[chunk.head & 1];
   }
   __device__ __forceinline__ ChunkGrads& found(const Chunk& chunk) const {
     return pairs_.chunks[chunk.number_in(pairs_.window)];
   }
-  __device__ __forceinline__ const RoundedState& stored_state(const Chunk& chunk) const {
-    return (kQueries ? pairs_.states : pairs_.grad_states)[chunk.number_in(pairs_.window)];
-  }
-
   __device__ __forceinline__ void load_vectors(const Chunk& chunk) {
     Tile<kStates>& tile = memory_.vectors[kOwn];
     VectorReader<T>(kQueries ? problem_.c : problem_.b, chunk).copy(tile, chunk);
@@ -114,53 +93,27 @@ class SideOfChunk {
     repeat<kBands>([&](int band) { write_band(tile, chunk, band, read_interleaved_band<T>(tile, band)); });
   }
 
-  // Starts on the next head's operands, and brings the state of the one after it to L2.
-  __device__ __forceinline__ void fetch_after(const Chunk& chunk, int end) {
-    value_reader_.move(kQueries ? pairs_.grad_o.head_stride : problem_.x.head_stride);
-    make_tables(chunk_of(chunk.head + 1), end);
-    if (chunk.head + 1 < end) fetch(chunk_of(chunk.head + 1));
-    if (chunk.head + 2 < end) prefetch_lines(&stored_state(chunk_of(chunk.head + 2)), sizeof(RoundedState) / 128);
+  __device__ __forceinline__ bool makes_decays(const Chunk& chunk) const {
+    return kQueries && unsigned(chunk.head - first_.head) % kDecays == 0 && (kDecays == kWarps || chunk.warp < kDecays);
   }
 
-  __device__ __forceinline__ void fetch(const Chunk& chunk) {
-    value_reader_.copy(memory_.values[kOwn], chunk);
-    memory_.states[kOwn].copy_from(stored_state(chunk));
+  __device__ __forceinline__ void load_scalars(int head, int end) {
+    scalars_.load(chunk_of(min(head + first_.warp, end - 1)));
   }
 
-  __device__ __forceinline__ void load_scalars(const Chunk& chunk) {
+  __device__ __forceinline__ void load_angles(const Chunk& chunk) {
     if (kQueries && chunk.paired) table_angles_.load(chunk), table_angles_.next_head(chunk);
-    if (!kQueries) scalars_.load(chunk);
   }
 
-  // What it uses was loaded a round ago. Within a round, the compiler would move the use up to the load.
+  // The queries' side has time for this, while the keys' compares the states. What it uses was loaded a round ago.
+  // Within a round, the compiler would move the use up to the load.
   __device__ __forceinline__ void make_tables(const Chunk& chunk, int end) {
-    if (kQueries && chunk.paired) table_angles_.fill<T>(tables(chunk).rotation);
-    if (!kQueries) tables(chunk).decays.template set<Side::kQueries>(scalars_, chunk);
-    if (chunk.head + 1 < end) load_scalars(chunk_of(chunk.head + 1));
-  }
-
-  __device__ __forceinline__ bool projects() const {
-    return !kQueries && (first_.known ? first_.weighted : problem_.per_head.w_x != nullptr);
-  }
-
-  __device__ __forceinline__ Floats load_w_x(const Chunk& chunk) const {
-    if (!projects()) return {};
-    const CopyShare share = CopyShare::of_block();
-    const unsigned rank = min(chunk.rank(share.row), chunk.ranks - 1), col = min(int(share.tile_col), chunk.width - 8);
-    const float* first = problem_.per_head.w_x + (unsigned(chunk.head * chunk.ranks + rank) * chunk.width + col);
-    const float4 low = reinterpret_cast<const float4*>(first)[0], high = reinterpret_cast<const float4*>(first)[1];
-    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-  }
-
-  // Turns the thread's own copies of x into v.
-  __device__ __forceinline__ void project_values() {
-    if (!projects()) return;
-    const CopyShare share = CopyShare::of_block();
-    using Math = Packed<T>;
-    repeat<kRows / 16>([&](int i) {
-      uint4& x = *reinterpret_cast<uint4*>(memory_.values[kOwn].bytes + share.offset() + i * kShareBytes);
-      x = {Math::mul(x.x, w_x_.x), Math::mul(x.y, w_x_.y), Math::mul(x.z, w_x_.z), Math::mul(x.w, w_x_.w)};
-    });
+    if (kQueries && chunk.paired) table_angles_.fill<T>(rotations(chunk));
+    if (makes_decays(chunk)) {
+      decays(chunk.head + chunk.warp).template set<Side::kQueries>(scalars_, chunk);
+      load_scalars(chunk.head + kDecays, end);
+    }
+    if (chunk.head + 1 < end) load_angles(chunk);
   }
 
   // Leaves in `grads` the product of the own values and the state. Meanwhile, the queries' side makes M * G.
@@ -172,7 +125,7 @@ class SideOfChunk {
     if constexpr (!kQueries) compare_states(state, chunk);
     repeat<kBands>([&](int band) { start<Major::kDepth>(grads[band], state[band], memory_.values[kOwn]); });
     if constexpr (kQueries) {
-      const PairWeights<kSide, kModel> weights(tables(chunk).decays, memory_.pair_table, chunk);
+      const PairWeights<kSide, kModel> weights(decays(chunk.head), memory_.pair_table, chunk);
       finish<kBands>(pairs);
       weights.weigh(pairs, 0, Unwatched{});
       Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
@@ -182,7 +135,7 @@ class SideOfChunk {
 
   // The gradients that come from carrying U through the chunk.
   __device__ __forceinline__ void compare_states(const Band<T> (&grad_state)[kBands], const Chunk& chunk) const {
-    const float total = tables(chunk).decays.total();
+    const float total = decays(chunk.head).total();
     float carried = 0;
     repeat<kBands>([&](int band) {
       const RowDots parts(grad_state[band], memory_.states[kOther].template band<T>(chunk, band));
@@ -190,7 +143,7 @@ class SideOfChunk {
       if (turns(chunk, band) && parts.in_this_lane())
         store_turn(band, total * (parts.dots[0][1] - parts.dots[1][0]), chunk);
     });
-    found(chunk).total[warp_in_group()] = warp_sum(carried) * total;
+    if (RowDots::in_this_lane()) found(chunk).total[first_angle(0) + lane_row()] = carried * total;
   }
 
   __device__ __forceinline__ void store_turn(int band, float share, const Chunk& chunk) const {
@@ -203,20 +156,18 @@ class SideOfChunk {
     float through_state[kRows / 4] = {};
     const auto begin = [&](int band) { return start_band(band, grads[band], biases[band], through_state, chunk); };
     const auto put_sums = [&] {
-      const Decays& decays = tables(chunk).decays;
-      const float2 factors = reinterpret_cast<const float2*>(kQueries ? decays.from_start : decays.to_end)[own_lane()];
+      const Decays& own = decays(chunk.head);
+      const float2 factors = reinterpret_cast<const float2*>(kQueries ? own.from_start : own.to_end)[own_lane()];
       const float2 sums = ColumnSums::within_warp(through_state, chunk.paired);
       memory_.column_sums[kOwn].put({sums.x * factors.x, sums.y * factors.y});
     };
     if (chunk.known) {
       Started second = begin(1);
-      fetch_after(chunk, end);
       Started first = begin(0);
       put_sums();
       finish<1>(grads[1]), end_band(1, grads[1], second, chunk);
       finish(grads[0]), end_band(0, grads[0], first, chunk);
     } else {
-      fetch_after(chunk, end);
       repeat<kBands>([&](int band) {
         Started started = begin(band);
         finish(grads[band]), end_band(band, grads[band], started, chunk);
@@ -236,13 +187,13 @@ class SideOfChunk {
     if (!chunk.known || chunk.biased) biases[kOwn].add_to(own), biases[kOther].add_to(other);
     Rotation<T> rotation;
     if (turns(chunk, band)) {
-      rotation = chunk.paired ? Rotation<T>::template read<true>(tables(chunk).rotation) : Rotation<T>(angles);
+      rotation = chunk.paired ? Rotation<T>::template read<true>(rotations(chunk)) : Rotation<T>(angles);
       rotation.turn(own), rotation.turn(other);
     }
     grads.for_each([&](float& grad, int part, int i) {
       const int same = chunk.paired ? i / 2 * 2 : i;
       through_state[same] = fmaf(grad, own.at(part, i), through_state[same]);
-      grad *= tables(chunk).decays.factor(kSide, chunk, i);
+      grad *= decays(chunk.head).factor(kSide, chunk, i);
     });
     if (kQueries && turns(chunk, band)) {
       float sums[2] = {};
@@ -329,11 +280,10 @@ class SideOfChunk {
   const PairGrads& pairs_;
   const SideGrads& results_;
   const Chunk first_;
-  RowCopier<T> value_reader_;
+  HeadOperands<T, kSide, kHasMaps<kModel>> operands_;
   AngleReader<true> angle_reader_;
   TableAngles table_angles_;
   TokenScalars scalars_;
-  uint4 w_x_;  // for the thread's share of x
   Columns sums_[kBands];
 };
 
@@ -348,7 +298,12 @@ __global__ void __launch_bounds__(kSides* kThreads, 1)
             group = take(problem.groups);
   const int group_heads = problem.heads / problem.groups;
   const auto first_head = [&](int split) { return uniform(group * group_heads + group_heads * split / pairs.splits); };
-  const Chunk first{Form::of<kModel>(problem), problem, uniform(rest), first_head(split), uniform(index)};
+  const Chunk first{Form::of<kModel>(problem), problem,        uniform(rest),
+                    first_head(split),         uniform(index), uniform(warp_in_group())};
+  if constexpr (kHasMaps<kModel>) {
+    if (threadIdx.x == 0 && threadIdx.y == 0) memory.filled.init(kSides);
+    share_tiles();
+  }
   follow_previous_kernel();
   if (uniform(threadIdx.y) == 0) {
     SideOfChunk<T, kModel, Side::kQueries>(memory, pairs, first).run(first_head(split + 1), split);
@@ -363,7 +318,10 @@ void pair_grads(const Launcher& launch, const Problem& problem, Dtype dtype, con
   const int64_t blocks = int64_t(problem.batch) * problem.groups * pairs.splits * pairs.window.count;
   with_half_type(dtype, [&](auto type) {
     using T = decltype(type);
-    const Grid grid{.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(PairMemory), .teams = kSides};
+    const Grid grid{.blocks = blocks,
+                    .threads = kThreads,
+                    .shared_bytes = PairMemory::bytes(is_mapped(launch, problem.model)),
+                    .teams = kSides};
     with_model<T>(problem.model, [&]<Model kModel>() { launch(chunk_grads<T, kModel>, grid, problem, pairs); });
   });
 }

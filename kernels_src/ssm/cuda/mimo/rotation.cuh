@@ -70,19 +70,24 @@ __device__ __forceinline__ void write_band(Tile<kStates>& tile, const Form& form
   });
 }
 
-// The thread's share of a band of b_bias or c_bias, by part. Loads start at construction.
+// A head's [ranks, states] of b_bias or c_bias, or null.
+__device__ __forceinline__ const float* head_bias(const float* all, const Chunk& chunk) {
+  return (chunk.known || all) ? all + unsigned(chunk.head * chunk.ranks * chunk.states) : nullptr;
+}
+
+// The thread's share of a band of that, by part. Loads start at construction.
 template <bool kTransposed>
 struct LoadedBias {
   using Layout = BandLayout<kTransposed>;
   float2 values[2];
 
-  __device__ __forceinline__ LoadedBias(const float* all, const Chunk& chunk, int band) {
-    const unsigned first_row = chunk.head * chunk.ranks + chunk.rank(Layout::row(0));
-    const float* first = all + (first_row * chunk.states + stored_col(chunk, Layout::angle(0, 0), 0));
+  __device__ __forceinline__ LoadedBias(const float* bias, const Chunk& chunk, int band) {
+    const unsigned first_row = chunk.rank(Layout::row(0));
+    const float* first = bias + (first_row * chunk.states + stored_col(chunk, Layout::angle(0, 0), 0));
     const auto value = [&](int part, int i) {
       const bool exists = chunk.rank(Layout::row(i)) < chunk.ranks && 2 * Layout::angle(band, i) < chunk.states;
       const int ranks = kTransposed ? chunk.rank(i) : 0, angles = 32 * band + (kTransposed ? 0 : i);
-      return (chunk.known ? chunk.biased : all && exists)
+      return (chunk.known ? chunk.biased : bias && exists)
                  ? first[ranks * chunk.states + stored_col(chunk, angles, part)]
                  : 0;
     };

@@ -10,9 +10,16 @@ namespace mimo {
 namespace {
 
 constexpr int kBlocksPerMultiprocessor = 2;
-constexpr int kMostPieces = 32;  // each piece reads the states of all earlier ones
-// The backward pass keeps 45 KiB for each chunk and head of a window. This many fill the GPU with pieces of one span.
-constexpr int kWindowSize = 4096;
+constexpr int kMostPieces = 32;     // each piece reads the states of all earlier ones
+constexpr int kWindowBlocks = 256;  // which fill the GPU
+
+// The backward pass keeps 45 KiB for each chunk and head of a window, so its pieces are short. But to start and end one
+// takes as long as two or three chunks. So a scan of many windows has pieces of two spans, unless its heads alone make
+// the windows large.
+int piece_chunks_for(const Problem& problem) {
+  const int64_t heads = problem.all_heads(), spans = heads * ceil_div(problem.chunks, kSpan);
+  return heads <= kWindowBlocks && spans >= 8 * kWindowBlocks ? 2 * kSpan : kSpan;
+}
 
 Model model_of(const Scan& scan) {
   const Sizes& s = scan.sizes;
@@ -34,7 +41,7 @@ struct Extent {
 
 MappedRows mapped(const Launcher& launch, const Problem& p, const Rows& rows, const Extent& extent) {
   MappedRows result{rows, extent.first_token};
-  if (!launch.wgmma || p.model == Model::kAny || !rows.data) return result;
+  if (!is_mapped(launch, p.model) || !rows.data) return result;
   const uint16_t* first = static_cast<const uint16_t*>(rows.data) + extent.first_token * rows.token_stride;
   result.map = sm90::tensor_map(first, {{extent.cols, 1, kSwizzleWidth},
                                         {extent.ranks, extent.ranks > 1 ? rows.rank_stride : extent.cols, extent.ranks},
@@ -146,8 +153,9 @@ class Backward {
       : launch_(launch),
         problem_(problem),
         grads_(grads),
-        spans_(ceil_div(problem.chunks, kSpan)),
-        window_spans_(std::clamp<int64_t>(kWindowSize / kSpan / problem.all_heads(), 1, std::min(spans_, kMostPieces))),
+        piece_chunks_(piece_chunks_for(problem)),
+        pieces_(ceil_div(problem.chunks, piece_chunks_)),
+        window_pieces_(std::clamp<int64_t>(kWindowBlocks / problem.all_heads(), 1, std::min(pieces_, kMostPieces))),
         gated_(problem.z.data || problem.per_head.w_o || problem.per_head.norm_w) {
     gate_ = {.grad_y = mapped_values(launch, problem, grad_y), .z = dense_values(launch, problem, grads.z)};
     values_ = {.x = dense_values(launch, problem, grads.x)};
@@ -158,8 +166,8 @@ class Backward {
 
   void run(Dtype dtype, const float* checkpoints, const float* grad_last) {
     const float* carried = grad_last;
-    for (int number = ceil_div(spans_, window_spans_) - 1; number >= 0; --number) {
-      const int first = number * window_spans_ * kSpan;
+    for (int number = ceil_div(pieces_, window_pieces_) - 1; number >= 0; --number) {
+      const int first = number * window_pieces_ * piece_chunks_;
       pairs_.window = {first, std::min(window_chunks(), problem_.chunks - first)};
       pairs_.grad_o = reverse_.grad_o = gated_ ? window_grad_o() : gate_.grad_y;
       replay(checkpoints);
@@ -179,10 +187,10 @@ class Backward {
   }
 
  private:
-  int window_chunks() const { return std::min(window_spans_ * kSpan, problem_.chunks); }
+  int window_chunks() const { return std::min(window_pieces_ * piece_chunks_, problem_.chunks); }
   int64_t window_tokens() const { return window_chunks() * problem_.chunk_tokens(); }
-  int64_t shares_size() const { return problem_.all_heads() * spans_ * problem_.rank * problem_.width; }
-  int64_t skip_size() const { return problem_.all_heads() * spans_ * kWarps; }
+  int64_t shares_size() const { return problem_.all_heads() * pieces_ * problem_.rank * problem_.width; }
+  int64_t skip_size() const { return problem_.all_heads() * pieces_ * kWarps; }
 
   void plan(Arrays& arrays) {
     const Problem& p = problem_;
@@ -190,8 +198,8 @@ class Backward {
     arrays(states_, p.all_heads() * window_chunks());
     arrays(reverse_.chunk_states, p.all_heads() * window_chunks());
     pairs_.states = states_, pairs_.grad_states = reverse_.chunk_states;
-    plan_pieces(arrays, p, reverse_, window_spans_);
-    for (float*& carry : carries_) arrays(carry, spans_ > window_spans_ ? p.all_heads() * p.state_size() : 0);
+    plan_pieces(arrays, p, reverse_, window_pieces_);
+    for (float*& carry : carries_) arrays(carry, pieces_ > window_pieces_ ? p.all_heads() * p.state_size() : 0);
     arrays(grad_o_, gated_ ? p.all_heads() * window_chunks() * kRows * kWidth : 0);
     arrays(pairs_.chunks, p.all_heads() * window_chunks());
     values_.chunks = pairs_.chunks;
@@ -226,15 +234,15 @@ class Backward {
 
   Sweep over_window(Sweep sweep) const {
     sweep.window = pairs_.window, sweep.grad_o = reverse_.grad_o;
-    sweep.piece_chunks = kSpan, sweep.pieces = ceil_div(pairs_.window.count, kSpan);
+    sweep.piece_chunks = piece_chunks_, sweep.pieces = ceil_div(pairs_.window.count, piece_chunks_);
     return sweep;
   }
 
   void replay(const float* checkpoints) const {
     const int64_t size = problem_.state_size();
     const Sweep sweep = over_window({.origin = checkpoints + pairs_.window.first / kSpan * size,
-                                     .origin_head_stride = spans_ * size,
-                                     .origin_piece_stride = size,
+                                     .origin_head_stride = ceil_div(problem_.chunks, kSpan) * size,
+                                     .origin_piece_stride = piece_chunks_ / kSpan * size,
                                      .chunk_states = states_});
     gated_ ? Sweeps<T>::gate_grads(launch_, problem_, sweep, gate_) : Sweeps<T>::states(launch_, problem_, sweep);
   }
@@ -257,7 +265,7 @@ class Backward {
   const Launcher& launch_;
   const Problem& problem_;
   const ScanGrads& grads_;
-  const int spans_, window_spans_;
+  const int piece_chunks_, pieces_, window_pieces_;
   const bool gated_;  // otherwise o's gradient is y's
   Sweep reverse_{};
   GateGrads gate_;

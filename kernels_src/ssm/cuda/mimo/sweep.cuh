@@ -15,9 +15,13 @@ struct SweepMemory {
   Tile<kRows> pairs;
   Tile<kWidth> values;     // x by token, or o's gradient by row
   Tile<kWidth> extras[2];  // for the Outputs; the first has a row for each token
-  Decays decays;
   ColumnSums column_sums;
   sm90::Barrier stage_filled[2], values_filled, extra_filled[2];
+  Decays decays[kWarps];  // a launch has room only for those that it uses
+
+  static constexpr int bytes(bool mapped) {
+    return offsetof(SweepMemory, decays) + decays_at_once(mapped) * sizeof(Decays);
+  }
 
   struct Tables {
     RotationTable rotation;
@@ -29,7 +33,7 @@ struct SweepMemory {
     return *reinterpret_cast<Tables*>(extras[0].bytes + kMimoTokens * kSwizzleBytes);
   }
 };
-static_assert(sizeof(SweepMemory) <= 99 * 1024);
+static_assert(SweepMemory::bytes(false) <= 99 * 1024);
 
 // A chunk's results leave from the room of its own vectors, which it has done with by then.
 using ResultTiles = Tile<kWidth>[kStates / kWidth];
@@ -60,6 +64,7 @@ class Sweeper {
   static constexpr Side kSide = Outputs::kSide;
   static constexpr bool kForward = kSide == Side::kQueries;
   static constexpr bool kMapped = kHasMaps<kModel>;
+  static constexpr int kDecays = decays_at_once(kMapped);
   using Stage = VectorStage;
   using Values = Operand<T, kRows>;
 
@@ -69,6 +74,7 @@ class Sweeper {
       : memory_(memory),
         problem_(problem),
         sweep_(sweep),
+        warp_(uniform(warp_in_group())),
         sample_(uniform(blockIdx.x / problem.heads % problem.batch)),
         head_(uniform(blockIdx.x % problem.heads)),
         order_(uniform(blockIdx.x / problem.heads / problem.batch)),
@@ -77,7 +83,7 @@ class Sweeper {
         count_(min(sweep.piece_chunks, sweep.window.first + sweep.window.count - first_)),
         vectors_(memory.stages, memory.stage_filled, chunk_at(0)),
         value_loader_(kForward ? problem.x : sweep.grad_o, chunk_at(0), kForward ? By::kToken : By::kRow,
-                      memory.values_filled),
+                      memory.values_filled, Mover::kValues),
         angle_reader_(chunk_at(0)),
         own_bias_{bias(kForward, 0), bias(kForward, 1)},
         other_bias_{bias(!kForward, 0), bias(!kForward, 1)},
@@ -88,13 +94,15 @@ class Sweeper {
 
   __device__ __forceinline__ void run() {
     if constexpr (kMapped) {
-      if (threadIdx.x < 2) memory_.stage_filled[threadIdx.x].init(1), memory_.extra_filled[threadIdx.x].init(1);
+      if (threadIdx.x < 2) memory_.stage_filled[threadIdx.x].init(1 + Outputs::kWanted);
+      if (threadIdx.x < 2) memory_.extra_filled[threadIdx.x].init(1);
       if (threadIdx.x == 0) memory_.values_filled.init(1);
       share_tiles();
     }
     fetch_vectors(0);
     fetch_values(0);
-    fetch_scalars(0);
+    if (makes_decays(0)) fetch_scalars(0);
+    fetch_table_angles(0);
     fetch_angles(0);
     start_state(chunk_at(0));
     make_tables(0);
@@ -105,7 +113,7 @@ class Sweeper {
       vectors_.wait(step);
       if (!Outputs::kWanted) fetch_vectors(step + 1);  // no product is long enough to hide this behind
       prepare(step);
-      if (!Outputs::kWanted) log_decay += memory_.decays.log_total();
+      if (!Outputs::kWanted) log_decay += decays(step).log_total();
       wait_for_copy_groups<Outputs::kWanted ? 0 : 1>();
       __syncwarp();
       value_loader_.wait(chunk_at(step));
@@ -121,7 +129,7 @@ class Sweeper {
       share_tiles();
       outputs_.send(results(count_ - 1), chunk_at(count_ - 1));
     }
-    outputs_.finish(chunk_at(0));
+    outputs_.finish(sweep_, chunk_at(0));
     finish_state(chunk_at(count_ - 1), log_decay);
     if constexpr (kMapped) sm90::wait_for_store_reads();
   }
@@ -130,12 +138,12 @@ class Sweeper {
   __device__ __forceinline__ Form form() const { return Form::of<kModel>(problem_); }
 
   __device__ __forceinline__ Chunk chunk_at(int step) const {
-    return {form(), problem_, sample_, head_, kForward ? first_ + step : first_ + count_ - 1 - step};
+    return {form(), problem_, sample_, head_, kForward ? first_ + step : first_ + count_ - 1 - step, warp_};
   }
 
   __device__ __forceinline__ Bias<T> bias(bool of_queries, int band) const {
     const PerHead<const float>& all = problem_.per_head;
-    return Bias<T>(LoadedBias<false>(of_queries ? all.c_bias : all.b_bias, chunk_at(0), band));
+    return Bias<T>(LoadedBias<false>(head_bias(of_queries ? all.c_bias : all.b_bias, chunk_at(0)), chunk_at(0), band));
   }
 
   __device__ __forceinline__ ResultTiles& results(int step) const {
@@ -164,11 +172,11 @@ class Sweeper {
     end_copy_group();
   }
 
-  // After the last chunk, these three take that chunk's again.
-  __device__ __forceinline__ void fetch_scalars(int step) {
-    const Chunk chunk = chunk_at(min(step, count_ - 1));
-    scalars_.load(chunk);
-    if (form().paired) table_angles_.load(chunk);
+  // After the last chunk, these four take that chunk's again.
+  __device__ __forceinline__ void fetch_scalars(int step) { scalars_.load(chunk_at(min(step + warp_, count_ - 1))); }
+
+  __device__ __forceinline__ void fetch_table_angles(int step) {
+    if (form().paired) table_angles_.load(chunk_at(min(step, count_ - 1)));
   }
 
   __device__ __forceinline__ void fetch_angles(int step) {
@@ -178,10 +186,18 @@ class Sweeper {
   // What it uses was loaded a round ago. Within a round, the compiler would move the use up to the load.
   __device__ __forceinline__ void make_tables(int step) {
     if (form().paired) table_angles_.fill<T>(memory_.tables().rotation);
-    memory_.decays.set<kSide>(scalars_, chunk_at(min(step, count_ - 1)));
+    if (makes_decays(step)) {
+      memory_.decays[warp_].set<kSide>(scalars_, chunk_at(min(step + warp_, count_ - 1)));
+      fetch_scalars(step + kDecays);
+    }
+    fetch_table_angles(step + 1);
     __syncwarp();
-    fetch_scalars(step + 1);
   }
+
+  __device__ __forceinline__ bool makes_decays(unsigned step) const {
+    return step % kDecays == 0 && (kDecays == kWarps || warp_ < kDecays);
+  }
+  __device__ __forceinline__ const Decays& decays(unsigned step) const { return memory_.decays[step % kDecays]; }
 
   // Turns b and c into k and q, in place.
   __device__ __forceinline__ void prepare(int step) {
@@ -215,7 +231,7 @@ class Sweeper {
       Tile<kStates>& tile = queries ? stage.own : stage.other;
       Band<T> values = read_copied(tile, band);
       const float* bias = queries ? problem_.per_head.c_bias : problem_.per_head.b_bias;
-      prepare_in_fp32(values, bias, angle_reader_.read(chunk, band), chunk, band);
+      prepare_in_fp32(values, head_bias(bias, chunk), angle_reader_.read(chunk, band), chunk, band);
       write_band(tile, chunk, band, values);
     }
   }
@@ -229,9 +245,9 @@ class Sweeper {
     __syncwarp();
     if (!kMapped) fetch_values(step + 1);  // a warp copies only what it reads itself
     fetch_angles(step + 1);
-    const Operand<T, kStates> rounded = take_state(chunk_at(step));
+    const Operand<T, kStates> rounded = take_state(step);
     if (sweep_.chunk_states) keep(rounded, chunk_at(step));
-    const Values scaled = scale_for_update(values);
+    const Values scaled = scale_for_update(step, values);
     __syncthreads();
     start<Major::kWidth>(state_, scaled, memory_.stages[step % 2].other);
     if (kMapped) fetch_values(step + 1);
@@ -249,20 +265,20 @@ class Sweeper {
     start_from_tiles<T>(pairs, stage.own, stage.other);
     outputs_.start_pairs();
     if (step > 0) outputs_.send(results(step - 1), chunk_at(step - 1));
-    const PairWeights<kSide, kModel> weights(memory_.decays, memory_.tables().pairs, form());
+    const PairWeights<kSide, kModel> weights(decays(step), memory_.tables().pairs, chunk);
     outputs_.weigh(pairs, weights, skip_, chunk);  // the skip connection is a weight of each row on itself
     Operand<T, kRows>::rounded(pairs).write(memory_.pairs);
     publish_tiles();
 
     Columns sums;
-    const Operand<T, kStates> rounded = take_state(chunk);
+    const Operand<T, kStates> rounded = take_state(step);
     start<Major::kDepth>(sums, rounded, stage.own);
     fetch_gate(step);
     fetch_vectors(step + 1);
     if (!Outputs::kCheckpoints) keep(rounded, chunk);
-    const Values scaled = scale_for_update(values);
+    const Values scaled = scale_for_update(step, values);
     finish(sums);
-    sums.for_each([&](float& sum, int, int i) { sum *= memory_.decays.factor(kSide, form(), i); });
+    sums.for_each([&](float& sum, int, int i) { sum *= decays(step).factor(kSide, form(), i); });
     __syncthreads();
 
     start<Major::kDepth>(sums, values, memory_.pairs);
@@ -277,18 +293,16 @@ class Sweeper {
   }
 
   // Returns the state that the chunk meets, in 16 bits, and decays the one in fp32.
-  __device__ __forceinline__ Operand<T, kStates> take_state(const Chunk& chunk) {
-    if (Outputs::kCheckpoints) keep_checkpoint(chunk);
+  __device__ __forceinline__ Operand<T, kStates> take_state(int step) {
+    if (Outputs::kCheckpoints) keep_checkpoint(chunk_at(step));
     const auto rounded = Operand<T, kStates>::rounded(state_);
-    const float total = memory_.decays.total();
+    const float total = decays(step).total();
     state_.for_each([&](float& value, int, int) { value *= total; });
     return rounded;
   }
 
-  __device__ __forceinline__ Values scale_for_update(Values values) const {
-    const auto factor = [&](int i) {
-      return memory_.decays.factor(kForward ? Side::kKeys : Side::kQueries, form(), i);
-    };
+  __device__ __forceinline__ Values scale_for_update(int step, Values values) const {
+    const auto factor = [&](int i) { return decays(step).factor(kForward ? Side::kKeys : Side::kQueries, form(), i); };
     values.for_each_pair(
         [&](uint32_t& pair, int, int i) { pair = Packed<T>::mul(pair, pack<T>(factor(i), factor(i + 1))); });
     return values;
@@ -331,7 +345,7 @@ class Sweeper {
   SweepMemory& memory_;
   const Problem& problem_;
   const Sweep& sweep_;
-  const int sample_, head_;
+  const int warp_, sample_, head_;
   const int order_, piece_;  // counted in the sweep's direction, and in time
   const int first_, count_;  // of the piece's chunks
   const VectorStages<T, kSide, Outputs::kWanted, kMapped> vectors_;
@@ -362,7 +376,8 @@ template <class T, Model kModel, class Outputs>
 void launch_sweep(const Launcher& launch, const Problem& problem, const Sweep& sweep,
                   const typename Outputs::Arguments& arguments) {
   const int64_t blocks = problem.all_heads() * (sweep.pieces - sweep.first_pass);
-  launch(sweep_chunks<T, kModel, Outputs>, {blocks, kThreads, sizeof(SweepMemory)}, problem, sweep, arguments);
+  const int bytes = SweepMemory::bytes(is_mapped(launch, kModel));
+  launch(sweep_chunks<T, kModel, Outputs>, {blocks, kThreads, bytes}, problem, sweep, arguments);
 }
 
 }  // namespace hk::ssm::mimo

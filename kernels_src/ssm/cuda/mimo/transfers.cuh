@@ -14,14 +14,22 @@ template <Model kModel>
 constexpr bool kHasMaps = false;
 #endif
 
-// The one thread that uses TMA. It is in the last warp, because the first one makes the decays.
-__device__ __forceinline__ bool is_mover() { return uniform(warp_in_group()) == kWarps - 1 && sm90::elect_one(); }
+// The warp that starts each kind of transfer. They are spread out, because the others wait for it at the next barrier.
+enum class Mover { kOtherVectors, kValues, kExtras, kOwnVectors, kResults = kOwnVectors };
+
+// Runs a function in one thread of that warp.
+template <class Function>
+__device__ __forceinline__ void in_mover(Mover mover, const Chunk& chunk, Function function) {
+  if (chunk.warp != int(mover)) return;
+  if (sm90::elect_one()) function();
+  __syncwarp();  // merged with the test above, the election would no longer tell the compiler that one thread is left
+}
 
 // Loads the chunks in the sweep's order. A thread must wait for its group of copies, too.
 template <class T, bool kMapped>
 class TileLoader {
  public:
-  __device__ __forceinline__ TileLoader(const MappedRows& rows, const Chunk& first, By by, sm90::Barrier&)
+  __device__ __forceinline__ TileLoader(const MappedRows& rows, const Chunk& first, By by, sm90::Barrier&, Mover)
       : copier_(rows, first, by, CopyShare::of_warp()) {}
 
   // Also brings the next chunk to L2.
@@ -46,17 +54,20 @@ struct Corner {
 template <class T>
 class TileLoader<T, true> {
  public:
-  __device__ __forceinline__ TileLoader(const MappedRows& rows, const Chunk& first, By by, sm90::Barrier& filled)
+  __device__ __forceinline__ TileLoader(const MappedRows& rows, const Chunk& first, By by, sm90::Barrier& filled,
+                                        Mover mover)
       : rows_(rows),
         filled_(filled),
+        mover_(mover),
         first_(first.index),
         bytes_((by == By::kRow ? kRows : first.token(kRows)) * kSwizzleBytes) {}
 
   __device__ __forceinline__ void start(Tile<kWidth>& tile, const Chunk& chunk, const Chunk& next) const {
-    if (!is_mover()) return;
-    filled_.arrive_expecting(bytes_);
-    sm90::load_box_5d(tile.address(), rows_.map, Corner(rows_, chunk).at, filled_);
-    sm90::prefetch_box_5d(rows_.map, Corner(rows_, next).at);
+    in_mover(mover_, chunk, [&] {
+      filled_.arrive_expecting(bytes_);
+      sm90::load_box_5d(tile.address(), rows_.map, Corner(rows_, chunk).at, filled_);
+      sm90::prefetch_box_5d(rows_.map, Corner(rows_, next).at);
+    });
   }
 
   __device__ __forceinline__ void wait(const Chunk& chunk) const { filled_.wait((chunk.index ^ first_) & 1); }
@@ -64,6 +75,7 @@ class TileLoader<T, true> {
  private:
   const MappedRows& rows_;
   sm90::Barrier& filled_;
+  Mover mover_;
   int first_, bytes_;
 };
 
@@ -85,7 +97,7 @@ class TileStorer {
 
   __device__ __forceinline__ void send(const Tile<kWidth>& tile, const Chunk& chunk) const {
     if constexpr (kMapped) {
-      if (is_mover()) sm90::store_box_5d(rows_.map, Corner(rows_, chunk).at, tile.address());
+      in_mover(Mover::kResults, chunk, [&] { sm90::store_box_5d(rows_.map, Corner(rows_, chunk).at, tile.address()); });
     }
   }
 

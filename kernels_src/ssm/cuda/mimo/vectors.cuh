@@ -65,16 +65,18 @@ class MappedStages {
       : stages_(stages), filled_(filled), group_(uniform(group_of(chunk))) {}
 
   __device__ __forceinline__ void fetch(int step, const Chunk& chunk) const {
-    if (!is_mover()) return;
-    sm90::wait_for_store_reads();  // results leave from the stage
     VectorStage& stage = stages_[step % 2];
-    filled_[step % 2].arrive_expecting((1 + kBoth) * sizeof(stage.other));
-    repeat<(1 + kBoth) * kStates / 64>([&](int n) {
-      const bool own = n / 2;
-      const CUtensorMap& map = (own == (kSide == Side::kQueries) ? chunk.problem.c : chunk.problem.b).map;
-      const int corner[] = {n % 2 * 64, 0, chunk.first_token(), group_, chunk.sample};
-      sm90::load_box_5d((own ? stage.own : stage.other).address() + n % 2 * kBlockBytes, map, corner,
-                        filled_[step % 2]);
+    repeat<1 + kBoth>([&](int own) {
+      in_mover(own ? Mover::kOwnVectors : Mover::kOtherVectors, chunk, [&] {
+        if (own) sm90::wait_for_store_reads();  // results leave from that tile
+        const Tile<kStates>& tile = own ? stage.own : stage.other;
+        const CUtensorMap& map = (own == (kSide == Side::kQueries) ? chunk.problem.c : chunk.problem.b).map;
+        filled_[step % 2].arrive_expecting(sizeof(tile));
+        repeat<kStates / 64>([&](int block) {
+          const int corner[] = {block * 64, 0, chunk.first_token(), group_, chunk.sample};
+          sm90::load_box_5d(tile.address() + block * kBlockBytes, map, corner, filled_[step % 2]);
+        });
+      });
     });
   }
 
