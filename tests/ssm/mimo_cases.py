@@ -243,4 +243,6 @@ def native_calls(kernel, case):
         (native.mimo_scan_backward, (*full, checkpoints, case.cotangents["y"], given["state"], True)),
         (native.mimo_scan_backward, (*bare, checkpoints, case.cotangents["y"], None, False)),
         (native.mimo_step, (*(given[name][:, 0] for name in PER_TOKEN), *per_head, *state, True)),
+        (native.mimo_trapezoid, (dt, given["trap"].float(), turning[-1])),
+        (native.mimo_trapezoid_backward, (dt, given["trap"].float(), None, dt, given["log_decay"])),
     ]

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from ..harness import among_nans, assert_same_bits, poisoned_memory
-from .mimo_cases import BOUNDS, OPTIONAL, assert_matches, check, packed_case, random_case, without
+from .mimo_cases import BOUNDS, OPTIONAL, Case, assert_matches, check, packed_case, random_case, without
 
+PER_HEAD = OPTIONAL[3:]
 _HEAD = {"width": 64, "states": 128, "angles": 32}
 _SISO = without("norm_w", "w_x", "w_z", "w_o")
 MODELS = {
@@ -66,12 +67,26 @@ def test_expanded_inputs_and_gradient(device, model, axis):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("batch", "rows", "heads"),
-    [(9, 2120, 31), (1, 16400, 5), pytest.param(4, 16500, 31, marks=pytest.mark.gpu)],
-    ids=["windows", "pieces", "pieces of two spans"],
-)
+@pytest.mark.parametrize(("batch", "rows", "heads"), [(9, 2120, 31), (1, 16400, 5)], ids=["windows", "pieces"])
 def test_many_heads_for_each_thread_block(device, model, batch, rows, heads):
     batch, length = (1, 130) if device == "cpu" else (batch, rows // model["rank"])
     case = random_case(device, **model, batch=batch, length=length, heads=heads, groups=1, carried=True)
     assert_same_bits(case.results(), check(case))
+
+
+@pytest.mark.slow
+def test_a_long_batch_matches_its_samples(device, model):
+    """Only the whole batch is long enough for pieces of two spans. Its reference would take 40 GiB."""
+    length = 20 if device == "cpu" else 16500 // model["rank"]
+    case = random_case(device, **model, batch=4, length=length, heads=31, groups=1, carried=True)
+
+    def of_sample(index):
+        def own(tensors):
+            return {name: one if name in PER_HEAD else one[index : index + 1] for name, one in tensors.items()}
+
+        return Case(own(case.tensors), own(case.cotangents), case.options).results()
+
+    samples = [of_sample(index) for index in range(4)]
+    parts = {name: [sample[name].double() for sample in samples] for name in samples[0]}
+    expected = {name: sum(each) if name in PER_HEAD else torch.cat(each) for name, each in parts.items()}
+    assert_matches(case, case.results(), expected)

@@ -6,6 +6,7 @@
 #define SCAN                                                                                       \
   "Tensor x, Tensor? z, Tensor b, Tensor c, Tensor log_decay, Tensor now, Tensor later, " PER_HEAD \
   ", Tensor? phases, bool split_pairs, SymInt norm_width, bool allow_tf32"
+#define TRAPEZOID "Tensor dt, Tensor trap, Tensor? restarts"
 #define FOUR "Tensor, Tensor, Tensor, Tensor"
 
 #define LTI "Tensor u, Tensor a, Tensor b, Tensor c, Tensor d, Tensor? state"
@@ -24,6 +25,8 @@ HK_LIBRARY(TORCH_EXTENSION_NAME, library) {
       "diagonal_scan_backward(Tensor a, Tensor states, Tensor? state, Tensor grad_states, bool reverse)"
       " -> (Tensor, Tensor, Tensor)");
   library.def("step_sizes(Tensor delta, Tensor bias, Tensor a, int rate, float least_rate) -> (Tensor, Tensor)");
+  library.def("mimo_trapezoid(" TRAPEZOID ") -> (Tensor, Tensor)");
+  library.def("mimo_trapezoid_backward(" TRAPEZOID ", Tensor grad_now, Tensor grad_later) -> (Tensor, Tensor)");
   library.def("mimo_phases(Tensor omega, Tensor dt, Tensor? start, Tensor? restarts) -> Tensor");
   library.def("mimo_phases_backward(Tensor omega, Tensor dt, Tensor grad_turns) -> (Tensor, Tensor)");
   library.def("mimo_scan(" SCAN ", Tensor? first, bool want_last, bool want_checkpoints) -> (Tensor, Tensor, Tensor)");
@@ -55,6 +58,8 @@ HK_LIBRARY_IMPL(TORCH_EXTENSION_NAME, HK_DISPATCH_KEY, library) {
   library.impl("diagonal_scan_backward", TORCH_BOX(&lti::diagonal_backward));
   namespace mimo = hk::ssm::mimo_ops;
   library.impl("step_sizes", TORCH_BOX(&mimo::step_sizes));
+  library.impl("mimo_trapezoid", TORCH_BOX(&mimo::trapezoid));
+  library.impl("mimo_trapezoid_backward", TORCH_BOX(&mimo::trapezoid_backward));
   library.impl("mimo_phases", TORCH_BOX(&mimo::phases));
   library.impl("mimo_phases_backward", TORCH_BOX(&mimo::phases_backward));
   library.impl("mimo_scan", TORCH_BOX(&mimo::scan));

@@ -1,5 +1,6 @@
 #include "mimo/packed.h"
 #include "mimo/step_sizes.h"
+#include "mimo/trapezoid.h"
 #include "mimo_operands.h"
 
 namespace hk::ssm::mimo_ops {
@@ -10,6 +11,23 @@ Pairing pairing_of(bool split_pairs) { return split_pairs ? Pairing::kSplit : Pa
 Sizes phase_sizes(const Tensor& omega) {
   const auto shape = sizes_of(omega, "omega", 4);
   return {shape[0], shape[1], shape[2], 1, 1, 1, 2 * shape[3], shape[3]};
+}
+
+const uint8_t* restarts_of(Call& call, const MaybeTensor& restarts, int64_t batch, int64_t length) {
+  if (!restarts) return nullptr;
+  call.check(*restarts, "restarts", {batch, length}, ScalarType::Bool);
+  return static_cast<const uint8_t*>(call.aligned(*restarts));
+}
+
+mimo::Trapezoid trapezoid_of(Call& call, const Tensor& dt, const Tensor& trap, const MaybeTensor& restarts) {
+  const auto sizes = sizes_of(dt, "dt", 3);
+  const Shape tokens = {sizes[0], sizes[1], sizes[2]};
+  return {sizes[0],
+          sizes[1],
+          sizes[2],
+          floats(call, dt, "dt", tokens),
+          floats(call, trap, "trap", tokens),
+          restarts_of(call, restarts, sizes[0], sizes[1])};
 }
 
 Scan scan_of(Call& call, HK_MIMO_SCAN) {
@@ -128,6 +146,27 @@ Faults faults_in(Call& call, const Tensor& memory, const Sizes& s, const Tensor&
 
 }  // namespace
 
+std::tuple<Tensor, Tensor> trapezoid(const Tensor& dt, const Tensor& trap, const MaybeTensor& restarts) {
+  Call call(dt);
+  mimo::TrapezoidWeights pass{trapezoid_of(call, dt, trap, restarts)};
+  const Shape tokens = {pass.batch, pass.length, pass.heads};
+  std::tuple results{result(call, pass.now, tokens, kFloat), result(call, pass.later, tokens, kFloat)};
+  mimo::trapezoid(call, pass);
+  return results;
+}
+
+std::tuple<Tensor, Tensor> trapezoid_backward(const Tensor& dt, const Tensor& trap, const MaybeTensor& restarts,
+                                              const Tensor& grad_now, const Tensor& grad_later) {
+  Call call(dt);
+  mimo::TrapezoidGrads pass{trapezoid_of(call, dt, trap, restarts)};
+  const Shape tokens = {pass.batch, pass.length, pass.heads};
+  pass.grad_now = floats(call, grad_now, "grad_now", tokens);
+  pass.grad_later = floats(call, grad_later, "grad_later", tokens);
+  std::tuple results{result(call, pass.grad_dt, tokens, kFloat), result(call, pass.grad_trap, tokens, kFloat)};
+  mimo::trapezoid(call, pass);
+  return results;
+}
+
 Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, const MaybeTensor& restarts) {
   Call call(omega);
   const Sizes s = phase_sizes(omega);
@@ -135,8 +174,7 @@ Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, c
   const View rates = view(call, omega, "omega", shape);
   const float* steps = floats(call, dt, "dt", {s.batch, s.length, s.heads});
   const float* before = floats(call, start, "start", {s.batch, s.heads, s.angles});
-  if (restarts) call.check(*restarts, "restarts", {s.batch, s.length}, ScalarType::Bool);
-  const auto* flags = static_cast<const uint8_t*>(restarts ? call.aligned(*restarts) : nullptr);
+  const uint8_t* flags = restarts_of(call, restarts, s.batch, s.length);
   float* data;
   Tensor phases = result(call, data, shape, kFloat);
   ssm::phases(call, s, rates, steps, before, flags, data);

@@ -18,6 +18,13 @@
 
 namespace hk::ssm::mimo_ops {
 
+// now and later
+std::tuple<Tensor, Tensor> trapezoid(const Tensor& dt, const Tensor& trap, const MaybeTensor& restarts);
+
+// The gradients of dt and trap.
+std::tuple<Tensor, Tensor> trapezoid_backward(const Tensor& dt, const Tensor& trap, const MaybeTensor& restarts,
+                                              const Tensor& grad_now, const Tensor& grad_later);
+
 Tensor phases(const Tensor& omega, const Tensor& dt, const MaybeTensor& start, const MaybeTensor& restarts);
 
 // The gradients of omega and dt.

@@ -23,7 +23,7 @@ from . import fitting, native, reference
 from .autograd import NO_GRADIENT, WithoutGradient
 from .checks import check_inputs, check_same_dtype, check_state, check_updatable
 from .operands import Inputs, MimoState
-from .sequences import Scanner, scan_with
+from .sequences import scan_sequences
 
 _SPLIT_PAIRS = {"split": True, "adjacent": False}
 
@@ -81,9 +81,9 @@ def mimo_scan(
     if cu_seqlens is not None:
         check_boundaries(cu_seqlens, x)
     inputs, carried = _without_empty_omega(inputs), None if state is None else MimoState(*state)
-    scanner: Scanner = fitting.scan if runs_natively("mimo_scan", obstacle) else reference.scan
+    natively = runs_natively("mimo_scan", obstacle)
     with without_autocast(x):
-        y, last = scan_with(scanner, inputs, pairing, carried, cu_seqlens, bool(return_state))
+        y, last = scan_sequences(inputs, pairing, carried, cu_seqlens, bool(return_state), natively)
     return y if last is None else (y, last)
 
 

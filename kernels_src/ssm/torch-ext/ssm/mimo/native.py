@@ -25,6 +25,16 @@ def step_sizes(delta: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @native_op
+def mimo_trapezoid(dt: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _floats(dt, dt.shape), _floats(dt, dt.shape)
+
+
+@native_op
+def mimo_trapezoid_backward(dt: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _floats(dt, dt.shape), _floats(dt, dt.shape)
+
+
+@native_op
 def mimo_phases(omega: Tensor, *_: Any) -> Tensor:
     return _floats(omega, omega.shape)
 

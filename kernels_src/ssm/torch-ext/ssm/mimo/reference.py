@@ -59,6 +59,15 @@ def _in_chunks(terms: Recurrence, pairing: str, want_last: bool, norm_width: int
     return Scanned(y, states[-1].contiguous(), None if phases is None else phases[:, -1].clone())
 
 
+def trapezoid(dt: Tensor, trap: Tensor, restarts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`now` and `later` of a `Recurrence`."""
+    now = trap.sigmoid() * dt
+    previous = dt - now  # how much a token's step takes of the token before
+    if restarts is not None:
+        previous = previous.masked_fill(restarts[..., None], 0)
+    return now, now + F.pad(previous, (0, 0, -1, 1))
+
+
 def step(inputs: Inputs, carried: MimoState, pairing: str) -> Tensor:
     """One token, by the recurrence with two terms. Updates the state in place."""
     dtype, heads, rank = precision_for(inputs.x), inputs.x.shape[1], inputs.b.shape[1]

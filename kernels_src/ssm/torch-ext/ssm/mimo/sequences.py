@@ -1,18 +1,15 @@
 """Takes the trapezoid rule, packed sequences and a carried state to a recurrence with one term, and back."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..precision import cast, precision_for
-from .operands import Inputs, MimoState, Recurrence, Scanned, state_shapes_for
-from .reference import head_vectors, with_previous_token
-
-Scanner = Callable[[Recurrence, str, bool], Scanned]
+from . import fitting, reference
+from .operands import Inputs, MimoState, Recurrence, state_shapes_for
+from .trapezoid import trapezoid
 
 
 class _Packing(NamedTuple):
@@ -21,8 +18,8 @@ class _Packing(NamedTuple):
     bounds: Tensor  # int64 [B, S + 1]; the last is the number of tokens in use
 
 
-def scan_with(
-    scanner: Scanner, inputs: Inputs, pairing: str, carried: MimoState | None, cu_seqlens: Tensor | None, keep: bool
+def scan_sequences(
+    inputs: Inputs, pairing: str, carried: MimoState | None, cu_seqlens: Tensor | None, keep: bool, natively: bool
 ) -> tuple[Tensor, MimoState | None]:
     """y, and with `keep` the state after the last token."""
     dtype = precision_for(inputs.x)
@@ -32,8 +29,8 @@ def scan_with(
         return _nothing(inputs), _copy_of(carried, inputs) if keep else None
 
     packing = None if cu_seqlens is None else _packing(cu_seqlens, inputs.x)
-    terms = _recurrence(inputs, carried, packing)
-    y, last, phase = scanner(terms, pairing, keep)
+    terms = _recurrence(inputs, carried, packing, natively)
+    y, last, phase = (fitting.scan if natively else reference.scan)(terms, pairing, keep)
     if last is None:
         return y, None
 
@@ -58,7 +55,7 @@ def _packing(cu_seqlens: Tensor, x: Tensor) -> _Packing:
     return _Packing(restarts, (tokens >= end)[..., None], bounds)
 
 
-def _recurrence(inputs: Inputs, carried: MimoState | None, packing: _Packing | None) -> Recurrence:
+def _recurrence(inputs: Inputs, carried: MimoState | None, packing: _Packing | None, natively: bool) -> Recurrence:
     x, b, c, dt, log_decay, trap, omega, z, *per_head = inputs
     dtype = precision_for(x)
     dt, log_decay = cast(dt, dtype), cast(log_decay, dtype)
@@ -75,13 +72,9 @@ def _recurrence(inputs: Inputs, carried: MimoState | None, packing: _Packing | N
     now = later = None
     first = None if carried is None else carried.state
     if trap is not None:
-        now = cast(trap, dtype).sigmoid() * dt
-        previous = dt - now  # how much a token's step takes of the token before
-        if restarts is not None:
-            previous = previous.masked_fill(restarts[..., None], 0)
-        later = now + F.pad(previous, (0, 0, -1, 1))
+        now, later = (trapezoid if natively else reference.trapezoid)(dt, cast(trap, dtype), restarts)
         if carried is not None:
-            first = with_previous_token(carried, previous[:, 0], w_x)
+            first = reference.with_previous_token(carried, dt[:, 0] - now[:, 0], w_x)
     start = None if carried is None or omega is None else carried.phase
     weights = (b_bias, c_bias, w_x, w_z, w_o, skip, norm_w)
     return Recurrence(x, z, b, c, log_decay, now, later, *weights, omega, dt, start, first, restarts, bounds)
@@ -97,7 +90,7 @@ def _last_token(
         rows, tokens = torch.arange(terms.x.shape[0], device=terms.x.device), (packing.bounds[:, -1] - 1).clamp_min(0)
         b, x = terms.b[rows, tokens].masked_fill(packing.unused[:, :1, None], 0), terms.x[rows, tokens]
     b, x = (tensor.to(terms.dt.dtype, copy=True) for tensor in (b, x))
-    return head_vectors(b, terms.b_bias, phase, x.shape[1], pairing).transpose(1, 2), x
+    return reference.head_vectors(b, terms.b_bias, phase, x.shape[1], pairing).transpose(1, 2), x
 
 
 def _nothing(inputs: Inputs) -> Tensor:
