@@ -12,6 +12,7 @@ from ..harness import reference_package
 from . import mimo_oracle
 
 OPTIONAL = ("trap", "omega", "z", "b_bias", "c_bias", "w_x", "w_z", "w_o", "skip", "norm_w")
+PER_HEAD = OPTIONAL[3:]
 PER_TOKEN = ("x", "b", "c", "dt", "log_decay", "trap", "omega", "z")
 STATE = ops.MimoState._fields
 
@@ -227,7 +228,7 @@ def decode(case, step=ops.mimo_step, state=None):
 def native_calls(kernel, case):
     """Each op of the library, with arguments from a case that has every input."""
     native, given = kernel._ops.ops, case.tensors
-    omega, dt, per_head = given["omega"], given["dt"], [given[name] for name in OPTIONAL[3:]]
+    omega, dt, per_head = given["omega"], given["dt"], [given[name] for name in PER_HEAD]
     turning = (omega, dt, given["phase"], dt[..., 0] > 1)
     phases = native.mimo_phases(*turning)
     operands = (*map(given.get, "xzbc"), given["log_decay"], dt, dt)

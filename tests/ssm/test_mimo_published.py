@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from ..harness import among_nans, assert_same_bits, poisoned_memory
-from .mimo_cases import BOUNDS, OPTIONAL, Case, assert_matches, check, packed_case, random_case, without
+from .mimo_cases import BOUNDS, OPTIONAL, PER_HEAD, Case, assert_matches, check, packed_case, random_case, without
 
-PER_HEAD = OPTIONAL[3:]
 _HEAD = {"width": 64, "states": 128, "angles": 32}
 _SISO = without("norm_w", "w_x", "w_z", "w_o")
 MODELS = {
